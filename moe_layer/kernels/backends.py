@@ -1,0 +1,61 @@
+"""Choosing a back end."""
+
+import importlib
+import os
+import warnings
+from functools import cache
+from typing import Literal
+
+import torch
+
+from .protocol import Kernels
+from .reference import ReferenceKernels
+
+Backend = Literal["auto", "reference", "cpu"]
+ISA_VARIABLE = "MOE_LAYER_CPU_ISA"
+
+
+@cache
+def why_no_cpu_kernels() -> str | None:
+    try:
+        importlib.import_module(f"{__package__}.cpu._native")
+    except ImportError as error:
+        return (
+            f"the native CPU kernels could not be loaded ({error}); "
+            "reinstall moe_layer where GCC or Clang and Python's headers are present"
+        )
+    return None
+
+
+@cache
+def _cpu_kernels(wanted: str | None) -> Kernels:
+    from .cpu import kernels as cpu
+
+    available = cpu.instruction_sets()
+    if wanted and wanted not in available:
+        raise ValueError(f"{ISA_VARIABLE} must be one of {available} on this CPU, got {wanted!r}")
+    return cpu.CpuKernels(wanted or available[0])
+
+
+@cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"moe_layer is using its slow reference back end: {obstacle}", stacklevel=1)
+
+
+def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernels:
+    """A back end asked for by name raises if it cannot run; "auto" falls back, and warns once."""
+    if backend == "reference":
+        return ReferenceKernels()
+    if device.type == "cpu":
+        obstacle = why_no_cpu_kernels()
+    else:
+        obstacle = f"there are no native kernels for device {device.type!r}"
+    if obstacle is None:
+        # float64 is for checking, and there torch's own matmuls are as good as any.
+        if dtype == torch.float64:
+            return ReferenceKernels()
+        return _cpu_kernels(os.environ.get(ISA_VARIABLE))
+    if backend != "auto":
+        raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
+    _warn_once(obstacle)
+    return ReferenceKernels()

@@ -1,0 +1,70 @@
+// Activations and their derivatives, good to a few units of fp32 rounding. NaN passes through.
+#pragma once
+
+#include "convert.h"
+
+namespace moe {
+namespace {
+
+MOE_INLINE Floats absolute(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// e^x for x <= 0, flushed to zero before it gets subnormal, which would be slow.
+MOE_INLINE Floats exp_of_negative(Floats x) {
+  const Ints vanishes = x < -80.0f;
+  x = vanishes ? Floats{} : x;
+  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
+  const Floats power = shifted - 0x1.8p23f;
+  Floats rest = multiply_add(power, splat(-0.693359375f), x);
+  rest = multiply_add(power, splat(2.12194440e-4f), rest);
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = multiply_add(series, rest, splat(term));
+  return vanishes ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+struct Curve {
+  Floats value, slope;
+};
+
+MOE_INLINE Curve silu(Floats x) {
+  const Floats decay = exp_of_negative(-absolute(x));
+  const Floats sigmoid = (x < 0 ? decay : splat(1)) / (1 + decay), value = x * sigmoid;
+  return {value, multiply_add(value, 1 - sigmoid, sigmoid)};
+}
+
+// The normal tail is formula 7.1.26 of Abramowitz and Stegun: absolute error below 1e-7.
+MOE_INLINE Curve gelu(Floats x) {
+  const Floats bell = exp_of_negative(-0.5f * x * x);
+  const Floats t = 1 / multiply_add(absolute(x), splat(0.3275911f * 0.70710678f), splat(1));
+  Floats series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = multiply_add(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * bell, below = x < 0 ? tail : 1 - tail;
+  return {x * below, multiply_add(x * 0.39894228f, bell, below)};
+}
+
+MOE_INLINE Curve evaluate(Function function, Floats x) {
+  if (function == Function::silu) return silu(x);
+  if (function == Function::gelu) return gelu(x);
+  const Floats positive = x < 0 ? Floats{} : x;
+  if (function == Function::relu2) return {positive * positive, 2 * positive};
+  return {positive, x <= 0 ? Floats{} : splat(1)};
+}
+
+struct Activated {
+  Floats value, by_gate, by_up;  // the activation and its partial derivatives
+};
+
+// `up` is ignored by an ungated activation.
+MOE_INLINE Activated activate(const Activation& activation, Floats gate, Floats up) {
+  const Floats limit = splat(activation.clamp);
+  Curve curve = evaluate(activation.function, gate > limit ? limit : gate);
+  curve.slope = gate > limit ? Floats{} : curve.slope;
+  if (!activation.gated) return {curve.value, curve.slope, Floats{}};
+  const Floats clamped = up > limit ? limit : up < -limit ? -limit : up;
+  return {curve.value * clamped, curve.slope * clamped,
+          absolute(up) > limit ? Floats{} : curve.value};
+}
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,104 @@
+// What the bindings hand to the kernels. Every shape and index here has been checked.
+#pragma once
+
+#include <cstdint>
+
+namespace moe {
+
+using Index = std::int64_t;
+// The unit that every micro-kernel multiplies: one fp32, two bf16 or four int8 values.
+using Word = std::uint32_t;
+
+// Weight rows are packed in bands of this many. A gated band is half gate rows, half up rows.
+constexpr Index kBand = 64;
+
+enum class Dtype { f32, bf16, f16, i8 };
+
+struct Matrix {
+  char* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  Index rows = 0, columns = 0;
+  Index item_bytes = 0, row_bytes = 0;
+  float* scales = nullptr;  // one per row, for int8
+
+  char* at(Index row, Index column = 0) const {
+    return data + row * row_bytes + column * item_bytes;
+  }
+};
+
+// Expert e owns the sorted rows [offsets[e], offsets[e + 1]).
+struct Groups {
+  const Index* offsets = nullptr;
+  Index experts = 0;
+
+  Index size(Index expert) const { return offsets[expert + 1] - offsets[expert]; }
+  Index rows() const { return offsets[experts]; }
+};
+
+// A matrix seen in sorted order: sorted row r is row index[r], or row r without an index.
+struct Indexed {
+  Matrix matrix;
+  const Index* index = nullptr;
+
+  Index source(Index row) const { return index ? index[row] : row; }
+  char* at(Index row, Index column = 0) const { return matrix.at(source(row), column); }
+};
+
+// One [outputs, depth] matrix per expert.
+struct Weights {
+  Matrix stacked;  // [experts * outputs, depth], or [experts * depth, outputs] if transposed
+  Index experts = 0, outputs = 0, depth = 0;
+  bool transposed = false;
+  bool gated = false;
+  const float* rotation = nullptr;  // [depth]; applied before quantising
+  Word* packed = nullptr;           // [experts, columns(), ceil(depth / 4)], instead of stacked
+  float* packed_scales = nullptr;   // [experts, columns()]
+
+  // The outputs as the kernels count them: in whole bands.
+  Index columns() const {
+    const Index parts = gated ? 2 : 1, per_band = kBand / parts;
+    return (outputs / parts + per_band - 1) / per_band * kBand;
+  }
+};
+
+enum class Function { silu, gelu, relu, relu2 };
+
+struct Activation {
+  Function function;
+  bool gated;
+  float clamp;  // infinity for none
+};
+
+struct OuterProduct {
+  Indexed left, right;
+  Groups groups;
+};
+
+// The kernels of one instruction set. The Python protocol of the same names gives their meaning.
+struct Kernels {
+  bool multiplies_bf16;
+  void (*quantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
+  void (*dequantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
+  void (*sum_rows)(const Matrix& rows, const Index* slots, const float* probs, Index top_k,
+                   const Matrix& sums, int threads);
+  void (*pack)(const Weights& weights, int threads);
+  void (*matmul)(const Indexed& rows, const Weights& weights, const Groups& groups,
+                 const Matrix& out, int threads);
+  void (*matmul_sum)(const Matrix& rows, const Weights& weights, const Groups& groups,
+                     const Indexed& sums, int threads);
+  void (*gate_up)(const Indexed& x, const Weights& weights, const Matrix* bias,
+                  const Groups& groups, const float* probs, const Activation& activation,
+                  const float* hidden_rotation, const Matrix& hidden, const Matrix* z, int threads);
+  void (*down_backward)(const Indexed& dy, const Weights& weights, const Groups& groups,
+                        const float* probs, const Activation& activation, const Matrix& z,
+                        const Matrix& dz, const Matrix& hidden, float* dprobs, int threads);
+  void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix& out,
+                          bool accumulate, int threads);
+};
+
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
+
+// Calls body(context) on `threads` threads of the OpenMP pool; rethrows the first exception.
+void run_on_threads(int threads, void (*body)(void*), void* context);
+
+}  // namespace moe

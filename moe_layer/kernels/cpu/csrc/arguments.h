@@ -1,0 +1,154 @@
+// Turns arrays into the kernels' views, checking every dtype, stride and index on the way.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#include "api.h"
+
+namespace moe {
+
+namespace nb = nanobind;
+using Array = nb::ndarray<nb::device::cpu>;
+using Optional = std::optional<Array>;
+using RowsArgument = std::tuple<Array, Optional>;  // values, and scales if they are int8
+
+inline void require(bool holds, const char* name, const char* expectation) {
+  if (!holds) throw std::invalid_argument(std::string(name) + " must " + expectation);
+}
+
+inline Dtype dtype_of(const Array& array, const char* name) {
+  const nb::dlpack::dtype dtype = array.dtype();
+  const auto code = static_cast<nb::dlpack::dtype_code>(dtype.code);
+  if (dtype == nb::dtype<float>()) return Dtype::f32;
+  if (dtype == nb::dtype<std::int8_t>()) return Dtype::i8;
+  if (dtype.bits == 16 && code == nb::dlpack::dtype_code::Bfloat) return Dtype::bf16;
+  require(dtype.bits == 16 && code == nb::dlpack::dtype_code::Float, name,
+          "be float32, bfloat16, float16 or int8");
+  return Dtype::f16;
+}
+
+inline bool is_contiguous(const Array& array) {
+  Index expected = 1;
+  for (size_t axis = array.ndim(); array.size() && axis--; expected *= array.shape(axis))
+    if (array.shape(axis) > 1 && array.stride(axis) != expected) return false;
+  return true;
+}
+
+template <class T>
+T* elements(const Array& array, Index count, const char* name) {
+  require(array.dtype() == nb::dtype<T>(), name, "have the kernel's dtype");
+  require(Index(array.size()) == count && is_contiguous(array), name,
+          "be contiguous, with one element for each that it describes");
+  return static_cast<T*>(array.data());
+}
+
+template <class T>
+T* elements(const Optional& array, Index count, const char* name) {
+  return array ? elements<T>(*array, count, name) : nullptr;
+}
+
+inline const Index* indices(const Array& array, Index count, Index lowest, Index limit,
+                            const char* name) {
+  const Index* values = elements<Index>(array, count, name);
+  for (Index i = 0; i < count; ++i)
+    require(lowest <= values[i] && values[i] < limit, name, "point at rows that exist");
+  return values;
+}
+
+inline Matrix rows_of(const RowsArgument& argument, const char* name) {
+  const auto& [array, scales] = argument;
+  require(array.ndim() == 2 && array.shape(1) > 0, name, "be a matrix with at least one column");
+  const Index rows = array.shape(0), columns = array.shape(1), item = array.itemsize();
+  const Index stride = rows > 1 ? array.stride(0) : columns;
+  require((!rows || columns == 1 || array.stride(1) == 1) && stride >= columns, name,
+          "have contiguous rows that do not overlap");
+  const Dtype dtype = dtype_of(array, name);
+  require((dtype == Dtype::i8) == scales.has_value(), name, "have scales just when it is int8");
+  return {static_cast<char*>(array.data()),   dtype, rows, columns, item, stride * item,
+          elements<float>(scales, rows, name)};
+}
+
+inline Matrix floats_of(const Array& array, const char* name) {
+  return rows_of({array, std::nullopt}, name);
+}
+
+inline Matrix shaped(const Matrix& matrix, Index rows, Index columns, const char* name) {
+  require(matrix.rows == rows && matrix.columns == columns, name, "match the other shapes");
+  return matrix;
+}
+
+inline Groups groups_of(const Array& offsets) {
+  const Index experts = Index(offsets.size()) - 1;
+  const Groups groups{elements<Index>(offsets, experts + 1, "offsets"), experts};
+  require(experts > 0 && groups.offsets[0] == 0, "offsets", "start at 0 and cover an expert");
+  for (Index expert = 0; expert < experts; ++expert)
+    require(groups.offsets[expert] <= groups.offsets[expert + 1], "offsets", "never fall");
+  return groups;
+}
+
+inline Indexed indexed(const Matrix& matrix, const Optional& index, const Groups& groups,
+                       const char* name) {
+  if (index) return {matrix, indices(*index, groups.rows(), 0, matrix.rows, name)};
+  require(matrix.rows == groups.rows(), name, "have as many rows as the groups");
+  return {matrix};
+}
+
+// A contiguous [experts, rows, columns] array as one matrix.
+inline Matrix stacked_of(const Array& array, const char* name) {
+  require(array.ndim() == 3 && array.size() > 0 && is_contiguous(array), name,
+          "be contiguous, with three axes, none empty");
+  const Dtype dtype = dtype_of(array, name);
+  require(dtype != Dtype::i8, name, "be floating");
+  const Index columns = array.shape(2), item = array.itemsize();
+  return {static_cast<char*>(array.data()), dtype, Index(array.size()) / columns, columns, item,
+          columns * item};
+}
+
+// Weights, with the arrays that keep their memory alive.
+struct WeightsArgument {
+  Weights view;
+  Array array;
+  Optional rotation;
+
+  WeightsArgument(const Array& values, bool transposed, bool gated, const Optional& rotation_)
+      : array(values), rotation(rotation_) {
+    view.stacked = stacked_of(values, "weights");
+    view.experts = values.shape(0);
+    view.outputs = values.shape(transposed ? 2 : 1);
+    view.depth = values.shape(transposed ? 1 : 2);
+    view.transposed = transposed;
+    view.gated = gated;
+    view.rotation = elements<float>(rotation, view.depth, "rotation");
+    require(!gated || (view.outputs % 2 == 0 && !transposed), "gated weights",
+            "be gate rows, then as many up rows");
+  }
+
+  // These weights, to be read from or written to packed storage.
+  Array words, scales;
+  WeightsArgument with_storage(const Array& words_, const Array& scales_) const {
+    WeightsArgument result = *this;
+    const Index columns = view.experts * view.columns();
+    require(!view.transposed, "packed weights", "not be transposed");
+    result.words = words_;
+    result.scales = scales_;
+    result.view.packed = reinterpret_cast<Word*>(
+        elements<std::int32_t>(words_, columns * ((view.depth + 3) / 4), "packed words"));
+    result.view.packed_scales = elements<float>(scales_, columns, "packed scales");
+    return result;
+  }
+
+  const Weights& against(const Matrix& rows, const Groups& groups, bool gated) const {
+    require(view.experts == groups.experts && view.depth == rows.columns && view.gated == gated,
+            "weights", "match the rows, the groups and the activation");
+    require(rows.dtype == Dtype::i8 ? !view.transposed : !view.packed, "weights",
+            "be untransposed for int8 rows, and unpacked for floating ones");
+    return view;
+  }
+};
+
+}  // namespace moe

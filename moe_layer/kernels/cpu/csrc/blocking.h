@@ -1,0 +1,230 @@
+// The blocking loops of a grouped product, for every type and instruction set.
+//
+// A block of weights is packed into L2 and swept by all of its expert's rows, while the next block
+// is prefetched. Each sum is made by one thread, in step order, so no result depends on the number
+// of threads or on the block sizes.
+#pragma once
+
+#include "panels.h"
+
+namespace moe {
+namespace {
+
+constexpr Index kMaxBlockWidth = 256;
+constexpr Index kFloatBlockSteps = 256;
+constexpr Index kInt8BlockBytes = 64 << 10;
+
+// An epilogue consumes finished sums, while they are in L1:
+//   void operator()(const Block&, Index row, float* sums)   may overwrite the block's sums
+//   void list(const Block&, Index row, Chunks&)             names the memory that it will touch
+
+// One thread's sweeps.
+template <class Product>
+class Sweeper {
+ public:
+  Chunks upcoming;  // prefetched, evenly, during the next sweep
+
+  // Multiplies rows [first, last) by a block. The sweep that reaches `total_steps` calls the
+  // epilogue; earlier ones leave partial sums here.
+  template <class RowAt, class Epilogue>
+  void sweep(RowAt row_at, Index first, Index last, const Block& block, const Panels& panels,
+             Index total_steps, const Epilogue& epilogue) {
+    constexpr Index kRows = Product::kTileRows;
+    const bool finishes = block.first_step + block.steps == total_steps;
+    const bool at_once = block.steps == total_steps;
+    float* const sums = sums_.reserve((at_once ? kRows : last - first) * block.width);
+    const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
+    auto ahead = upcoming.begin();
+
+    for (Index row = first; row < last; row += kRows) {
+      const Index count = smaller(kRows, last - row);
+      typename Product::Row rows[kRows];
+      for (Index r = 0; r < count; ++r) rows[r] = row_at(row + r);
+
+      chunks_.clear();
+      for (Index r = 0; finishes && r < count; ++r) epilogue.list(block, row + r, chunks_);
+      for (Index next = row + kRows; next < smaller(last, row + 2 * kRows); ++next)
+        chunks_.add(row_at(next).words + block.first_step, block.steps * sizeof(Word));
+      const Index taken = smaller(share, upcoming.end() - ahead);
+      chunks_.insert(chunks_.end(), ahead, ahead + taken);
+      ahead += taken;
+      const Index all_steps = block.steps * (block.width / kPanelWidth);
+      Prefetches prefetches{chunks_.data(), chunks_.data() + chunks_.size(),
+                            larger(1, all_steps / larger(1, chunks_.size()))};
+
+      float* const out = at_once ? sums : sums + (row - first) * block.width;
+      for (Index column = 0; column < block.width; column += kPanelWidth) {
+        const Tile tile{panels.words + column * block.steps,
+                        kIsInt8<Product> ? panels.scales + column : nullptr,
+                        block.first_step,
+                        block.steps,
+                        out + column,
+                        block.width};
+        multiply_rows<Product>(rows, count, tile, prefetches);
+      }
+      for (Index r = 0; finishes && r < count; ++r) epilogue(block, row + r, out + r * block.width);
+    }
+    upcoming.clear();
+  }
+
+ private:
+  Chunks chunks_;
+  Buffer<float> sums_;
+};
+
+// Floats are summed a range of steps at a time. A quantised row's scale needs all of it.
+template <class Product>
+Block from_step(Block block, Index first_step, Index total_steps) {
+  block.first_step = first_step;
+  block.steps = total_steps - first_step;
+  if (!kIsInt8<Product>) block.steps = smaller(block.steps, kFloatBlockSteps);
+  return block;
+}
+
+// rows[groups[e]] x weights[e]^T for a range of experts, handed to an epilogue.
+template <class Product>
+class GroupedProduct {
+ public:
+  GroupedProduct(const Indexed& rows, const Weights& weights, const Groups& groups, int threads)
+      : rows_(rows),
+        operand_(rows.matrix, threads),
+        weights_(weights),
+        groups_(groups),
+        threads_(threads),
+        steps_(divide_up(weights.depth, Product::kPerWord)) {}
+
+  // Threads take blocks as they come free.
+  template <class Epilogue>
+  void run(Index first_expert, Index last_expert, const Epilogue& epilogue) const {
+    const Index columns = weights_.columns();
+    Index busy = 0;
+    for (Index expert = first_expert; expert < last_expert; ++expert)
+      busy += groups_.size(expert) > 0;
+    const Index width = block_width(threads_ == 1 ? columns : busy * columns / (4 * threads_));
+    const std::vector<Block> blocks = cut(first_expert, last_expert, 0, columns, width);
+    share(blocks.size(), threads_, [&](Tasks& tasks) {
+      // Claiming one block ahead allows its prefetch, but would starve threads if blocks are few.
+      const bool looks_ahead = Index(blocks.size()) >= 4 * threads_;
+      Worker worker(*this);
+      Index task, next = 0;
+      for (bool more = tasks.claim(task); more; task = next) {
+        if (looks_ahead) more = tasks.claim(next);
+        worker.multiply(blocks[task], looks_ahead && more ? &blocks[next] : nullptr, epilogue);
+        if (!looks_ahead) more = tasks.claim(next);
+      }
+    });
+  }
+
+  // A thread owns a strip of columns and meets the experts in order, so the epilogue may add
+  // several experts' rows into one.
+  template <class Epilogue>
+  void run_in_expert_order(const Epilogue& epilogue) const {
+    const Index bands = weights_.columns() / kBand, strips = smaller(bands, threads_);
+    share(strips, threads_, [&](Tasks& tasks) {
+      Worker worker(*this);
+      for (Index strip; tasks.claim(strip);) {
+        const Index first = bands * strip / strips * kBand;
+        const Index last = bands * (strip + 1) / strips * kBand;
+        const std::vector<Block> blocks =
+            cut(0, groups_.experts, first, last, block_width(last - first));
+        for (const Block& block : blocks)
+          worker.multiply(block, &block == &blocks.back() ? nullptr : &block + 1, epilogue);
+      }
+    });
+  }
+
+ private:
+  class Worker {
+   public:
+    explicit Worker(const GroupedProduct& product) : product_(product), panels_(product.weights_) {}
+
+    template <class Epilogue>
+    void multiply(const Block& whole, const Block* next, const Epilogue& epilogue) {
+      const GroupedProduct& p = product_;
+      const auto row_at = [&](Index row) { return p.operand_.row(p.rows_.source(row)); };
+      const Index* offsets = p.groups_.offsets + whole.expert;
+      for (Index step = 0; step < p.steps_;) {
+        const Block block = from_step<Product>(whole, step, p.steps_);
+        const Panels panels = panels_.fetch(block);
+        step += block.steps;
+        if (step < p.steps_) {
+          panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
+        } else if (next) {
+          panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
+        }
+        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue);
+      }
+    }
+
+   private:
+    const GroupedProduct& product_;
+    WeightPanels<Product> panels_;
+    Sweeper<Product> sweeper_;
+  };
+
+  Index block_width(Index wanted) const {
+    const Index fits = kIsInt8<Product> ? kInt8BlockBytes / weights_.depth : kMaxBlockWidth;
+    return larger(kBand, smaller(smaller(wanted, fits), kMaxBlockWidth) / kBand * kBand);
+  }
+
+  std::vector<Block> cut(Index first_expert, Index last_expert, Index first_column,
+                         Index last_column, Index width) const {
+    std::vector<Block> blocks;
+    for (Index expert = first_expert; expert < last_expert; ++expert)
+      for (Index column = first_column; groups_.size(expert) && column < last_column;
+           column += width)
+        blocks.push_back({expert, column, smaller(width, last_column - column)});
+    return blocks;
+  }
+
+  const Indexed& rows_;
+  const Operand<Product> operand_;
+  const Weights& weights_;
+  const Groups& groups_;
+  const int threads_;
+  const Index steps_;
+};
+
+// Calls use(product) with the product that the rows' dtype selects.
+template <class Use>
+void with_product(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
+                  Use use) {
+  if (rows.matrix.dtype == Dtype::i8)
+    return use(GroupedProduct<Int8Product>(rows, weights, groups, threads));
+  if (rows.matrix.dtype == Dtype::bf16)
+    return use(GroupedProduct<Bf16Product>(rows, weights, groups, threads));
+  use(GroupedProduct<Fp32Product>(rows, weights, groups, threads));
+}
+
+// The epilogue that writes sums to a matrix, or adds them to it.
+struct StoreRows {
+  Indexed out;
+  bool accumulate;
+
+  Index count(const Block& block) const {
+    return smaller(block.width, out.matrix.columns - block.column);
+  }
+  void list(const Block& block, Index row, Chunks& chunks) const {
+    chunks.add(out.matrix, out.source(row), block.column, count(block));
+  }
+  void operator()(const Block& block, Index row, const float* sums) const {
+    (accumulate ? add_to_row : store_row)(out.matrix, out.source(row), block.column, count(block),
+                                          sums);
+  }
+};
+
+void matmul(const Indexed& rows, const Weights& weights, const Groups& groups, const Matrix& out,
+            int threads) {
+  with_product(rows, weights, groups, threads, [&](const auto& product) {
+    product.run(0, groups.experts, StoreRows{{out}, false});
+  });
+}
+
+void matmul_sum(const Matrix& rows, const Weights& weights, const Groups& groups,
+                const Indexed& sums, int threads) {
+  with_product({rows}, weights, groups, threads,
+               [&](const auto& product) { product.run_in_expert_order(StoreRows{sums, true}); });
+}
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,74 @@
+// Moving rows between the caller's dtypes and fp32.
+#pragma once
+
+#include "base.h"
+
+namespace moe {
+namespace {
+
+MOE_INLINE Floats load(const float* from) { return read<Floats>(from); }
+MOE_INLINE void store(float* to, Floats values) { write(to, values); }
+
+// Reads at most `count` values; the other lanes are zero.
+template <class T>
+MOE_INLINE Floats load(const T* from, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+MOE_INLINE void store(T* to, Floats values, Index count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, values);
+  T padded[kLanes];
+  store(padded, values);
+  std::memcpy(to, padded, count * sizeof(T));
+}
+
+// Calls use(pointer) with the pointer cast to a floating dtype.
+template <class Use>
+MOE_INLINE auto typed(Dtype dtype, char* pointer, Use use) {
+  if (dtype == Dtype::bf16) return use(reinterpret_cast<Bf16*>(pointer));
+  if (dtype == Dtype::f16) return use(reinterpret_cast<F16*>(pointer));
+  return use(reinterpret_cast<float*>(pointer));
+}
+
+// The fp32 side of these three is scratch that has room for whole vectors; load_row pads with zero.
+void load_row(const Matrix& matrix, Index row, Index column, Index count, float* to) {
+  typed(matrix.dtype, matrix.at(row, column), [=](auto* from) {
+    for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+  });
+}
+
+void store_row(const Matrix& matrix, Index row, Index column, Index count, const float* from) {
+  typed(matrix.dtype, matrix.at(row, column), [=](auto* to) {
+    for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i), count - i);
+  });
+}
+
+void add_to_row(const Matrix& matrix, Index row, Index column, Index count, const float* from) {
+  typed(matrix.dtype, matrix.at(row, column), [=](auto* to) {
+    for (Index i = 0; i < count; i += kLanes)
+      store(to + i, load(to + i, count - i) + load(from + i), count - i);
+  });
+}
+
+// Folds the lanes into one value, in a fixed order.
+template <int kDistance = kLanes / 2, class Vector, class Fold>
+MOE_INLINE auto reduce(Vector v, Fold fold) {
+  v = fold(v, (Vector)swap_lanes<kDistance>((Floats)v));
+  if constexpr (kDistance == 1) {
+    return +v[0];
+  } else {
+    return reduce<kDistance / 2>(v, fold);
+  }
+}
+
+template <class Vector>
+MOE_INLINE auto sum_lanes(Vector v) {
+  return reduce(v, [](Vector a, Vector b) { return a + b; });
+}
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,17 @@
+// Included by each file in isa/, after it has defined its vector primitives.
+#pragma once
+
+#include "experts.h"
+#include "sum_rows.h"
+#include "weight_gradient.h"
+
+namespace moe {
+namespace {
+
+constexpr Kernels kKernels{
+    MOE_MULTIPLIES_BF16, quantize, dequantize, sum_rows, pack, matmul, matmul_sum, gate_up,
+    down_backward, weight_gradient,
+};
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,202 @@
+// The Python bindings: choose an instruction set, check arguments, release the GIL, call.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <vector>
+
+#include "arguments.h"
+
+namespace moe {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Those that this CPU runs, fastest first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef MOE_X86
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#ifdef MOE_EMULATED_EXTENSIONS
+  const bool has_vnni = true, has_bf16 = true;
+#else
+  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+  const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
+#endif
+  if (has_avx512 && has_vnni && has_bf16) sets.push_back({"avx512_bf16", &avx512_bf16});
+  if (has_avx512 && has_vnni) sets.push_back({"avx512_vnni", &avx512_vnni});
+  if (has_avx512) sets.push_back({"avx512", &avx512});
+  if (has_avx2) sets.push_back({"avx2", &avx2});
+#endif
+  sets.push_back({"portable", &portable});
+  return sets;
+}
+
+using Released = nb::gil_scoped_release;
+using Term = std::tuple<Array, Optional, Array, Optional, Array>;
+
+void convert(decltype(Kernels::quantize) kernel, const Matrix& from, const Optional& rotation,
+             const Matrix& to, int threads) {
+  require((from.dtype == Dtype::i8) != (to.dtype == Dtype::i8), "one of x and out", "be int8");
+  shaped(to, from.rows, from.columns, "out");
+  const float* signs = elements<float>(rotation, from.columns, "rotation");
+  Released released;
+  kernel(from, signs, to, threads);
+}
+
+void quantize(const InstructionSet& set, const Array& x, const Optional& rotation,
+              const RowsArgument& out, int threads) {
+  convert(set.kernels->quantize, floats_of(x, "x"), rotation, rows_of(out, "out"), threads);
+}
+
+void dequantize(const InstructionSet& set, const RowsArgument& x, const Optional& rotation,
+                const Array& out, int threads) {
+  convert(set.kernels->dequantize, rows_of(x, "x"), rotation, floats_of(out, "out"), threads);
+}
+
+void sum_rows(const InstructionSet& set, const Array& rows, const Array& slots,
+              const Optional& probs, const Array& sums, int threads) {
+  const Matrix from = floats_of(rows, "rows");
+  require(slots.ndim() == 2, "slots", "be a matrix");
+  const Matrix to = shaped(floats_of(sums, "sums"), slots.shape(0), from.columns, "sums");
+  require(to.dtype == Dtype::f32, "sums", "be float32");
+  const Index* sources = indices(slots, slots.size(), -1, from.rows, "slots");
+  const float* weights = elements<float>(probs, slots.size(), "probs");
+  Released released;
+  set.kernels->sum_rows(from, sources, weights, slots.shape(1), to, threads);
+}
+
+void pack(const InstructionSet& set, const WeightsArgument& weights, int threads) {
+  require(weights.view.packed, "weights", "have storage to be packed into");
+  Released released;
+  set.kernels->pack(weights.view, threads);
+}
+
+void matmul(const InstructionSet& set, const RowsArgument& rows, const Optional& gather,
+            const WeightsArgument& weights, const Array& offsets, const Array& out, int threads) {
+  const Groups groups = groups_of(offsets);
+  const Indexed left = indexed(rows_of(rows, "rows"), gather, groups, "rows");
+  const Weights& right = weights.against(left.matrix, groups, false);
+  const Matrix result = shaped(floats_of(out, "out"), groups.rows(), right.outputs, "out");
+  Released released;
+  set.kernels->matmul(left, right, groups, result, threads);
+}
+
+void matmul_sum(const InstructionSet& set, const RowsArgument& rows, const WeightsArgument& weights,
+                const Array& offsets, const Array& tokens, const Array& sums, int threads) {
+  const Groups groups = groups_of(offsets);
+  const Matrix left = indexed(rows_of(rows, "rows"), std::nullopt, groups, "rows").matrix;
+  const Weights& right = weights.against(left, groups, false);
+  const Indexed result = indexed(floats_of(sums, "sums"), tokens, groups, "tokens");
+  shaped(result.matrix, result.matrix.rows, right.outputs, "sums");
+  Released released;
+  set.kernels->matmul_sum(left, right, groups, result, threads);
+}
+
+void gate_up(const InstructionSet& set, const RowsArgument& x, const Array& tokens,
+             const WeightsArgument& weights, const Optional& bias, const Array& offsets,
+             const Array& probs, const Activation& activation, const Optional& hidden_rotation,
+             const RowsArgument& hidden, const Optional& z, int threads) {
+  const Groups groups = groups_of(offsets);
+  const Indexed left = indexed(rows_of(x, "x"), tokens, groups, "tokens");
+  const Weights& right = weights.against(left.matrix, groups, activation.gated);
+  const Index rows = groups.rows(), width = right.outputs >> activation.gated;
+  const Matrix result = shaped(rows_of(hidden, "hidden"), rows, width, "hidden");
+  Matrix biases, kept;
+  if (bias) biases = shaped(floats_of(*bias, "bias"), groups.experts, right.outputs, "bias");
+  if (z) kept = shaped(floats_of(*z, "z"), rows, right.outputs, "z");
+  const float* row_probs = elements<float>(probs, rows, "probs");
+  const float* signs = elements<float>(hidden_rotation, width, "rotation");
+  Released released;
+  set.kernels->gate_up(left, right, bias ? &biases : nullptr, groups, row_probs, activation, signs,
+                       result, z ? &kept : nullptr, threads);
+}
+
+void down_backward(const InstructionSet& set, const Array& dy, const Array& tokens,
+                   const WeightsArgument& weights, const Array& offsets, const Array& probs,
+                   const Activation& activation, const Array& z, const Array& dz,
+                   const Array& hidden, const Array& dprobs, int threads) {
+  const Groups groups = groups_of(offsets);
+  const Indexed left = indexed(floats_of(dy, "dy"), tokens, groups, "tokens");
+  const Weights& right = weights.against(left.matrix, groups, false);
+  const Index rows = groups.rows(), z_width = right.outputs << activation.gated;
+  const Matrix kept = shaped(floats_of(z, "z"), rows, z_width, "z");
+  const Matrix gradient = shaped(floats_of(dz, "dz"), rows, z_width, "dz");
+  const Matrix rebuilt = shaped(floats_of(hidden, "hidden"), rows, right.outputs, "hidden");
+  const float* row_probs = elements<float>(probs, rows, "probs");
+  float* row_dprobs = elements<float>(dprobs, rows, "dprobs");
+  Released released;
+  set.kernels->down_backward(left, right, groups, row_probs, activation, kept, gradient, rebuilt,
+                             row_dprobs, threads);
+}
+
+void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms, const Array& out,
+                     bool accumulate, int threads) {
+  const Matrix result = stacked_of(out, "out");
+  require(!terms.empty(), "terms", "not be empty");
+  std::vector<OuterProduct> products;
+  for (const auto& [left, left_gather, right, right_gather, offsets] : terms) {
+    const Groups groups = groups_of(offsets);
+    const OuterProduct product{indexed(floats_of(left, "left"), left_gather, groups, "left"),
+                               indexed(floats_of(right, "right"), right_gather, groups, "right"),
+                               groups};
+    products.push_back(product);
+    require(groups.experts == Index(out.shape(0)) &&
+                product.left.matrix.columns == Index(out.shape(1)) &&
+                product.right.matrix.columns == result.columns,
+            "out", "be [experts, left's width, right's width]");
+    require(product.left.matrix.dtype == products[0].left.matrix.dtype &&
+                product.right.matrix.dtype == products[0].right.matrix.dtype,
+            "terms", "agree in their dtypes");
+  }
+  Released released;
+  set.kernels->weight_gradient(products.data(), products.size(), result, accumulate, threads);
+}
+
+}  // namespace
+}  // namespace moe
+
+NB_MODULE(_native, module) {
+  using namespace moe;
+  using namespace nb::literals;
+
+  nb::enum_<Function>(module, "Function")
+      .value("silu", Function::silu)
+      .value("gelu", Function::gelu)
+      .value("relu", Function::relu)
+      .value("relu2", Function::relu2);
+
+  nb::class_<Activation>(module, "Activation").def(nb::init<Function, bool, float>());
+
+  nb::class_<WeightsArgument>(module, "Weights")
+      .def(nb::init<const Array&, bool, bool, const Optional&>(), "values"_a, "transposed"_a,
+           "gated"_a, "rotation"_a.none())
+      .def("with_storage", &WeightsArgument::with_storage)
+      .def_prop_ro("columns", [](const WeightsArgument& self) { return self.view.columns(); });
+
+  nb::class_<InstructionSet>(module, "InstructionSet")
+      .def_ro("name", &InstructionSet::name)
+      .def_prop_ro("multiplies_bf16",
+                   [](const InstructionSet& self) { return self.kernels->multiplies_bf16; })
+      .def("quantize", quantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
+      .def("dequantize", dequantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
+      .def("sum_rows", sum_rows, "rows"_a, "slots"_a, "probs"_a.none(), "sums"_a, "threads"_a)
+      .def("pack", pack)
+      .def("matmul", matmul, "rows"_a, "gather"_a.none(), "weights"_a, "offsets"_a, "out"_a,
+           "threads"_a)
+      .def("matmul_sum", matmul_sum)
+      .def("gate_up", gate_up, "x"_a, "tokens"_a, "weights"_a, "bias"_a.none(), "offsets"_a,
+           "probs"_a, "activation"_a, "hidden_rotation"_a.none(), "hidden"_a, "z"_a.none(),
+           "threads"_a)
+      .def("down_backward", down_backward)
+      .def("weight_gradient", weight_gradient);
+
+  module.def("instruction_sets", instruction_sets);
+}

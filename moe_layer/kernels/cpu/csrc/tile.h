@@ -1,0 +1,143 @@
+// The micro-kernel. Every product has one form: words of a few rows are broadcast against a panel,
+// which holds kPanelWidth output columns in its lanes, one word of each per step.
+#pragma once
+
+#include "convert.h"
+#include "prefetch.h"
+
+namespace moe {
+namespace {
+
+constexpr Index kPanelWidth = kTileVectors * kLanes;
+
+// A word that was split to keep dot_int8 from saturating: the part still to be added at `step`.
+struct Remainder {
+  Word step, bytes;
+};
+
+struct FloatRow {
+  const Word* words;
+};
+
+struct Int8Row {
+  const Word* words;
+  const Remainder *remainders, *remainders_end;
+  Word start;  // cancels the 128 that makes the weights unsigned
+  float scale;
+};
+
+struct Fp32Product {
+  using Value = float;
+  using Row = FloatRow;
+  using Sums = Floats;
+  static constexpr Dtype kDtype = Dtype::f32;
+  static constexpr int kPerWord = 1, kTileRows = kFloatTileRows;
+  static MOE_INLINE Sums dot(Sums sums, Words columns, Words row) {
+    return multiply_add((Floats)columns, (Floats)row, sums);
+  }
+};
+
+#if MOE_MULTIPLIES_BF16
+struct Bf16Product {
+  using Value = Bf16;
+  using Row = FloatRow;
+  using Sums = Floats;
+  static constexpr Dtype kDtype = Dtype::bf16;
+  static constexpr int kPerWord = 2, kTileRows = kFloatTileRows;
+  static MOE_INLINE Sums dot(Sums sums, Words columns, Words row) {
+    return dot_bf16(sums, columns, row);
+  }
+};
+#else
+using Bf16Product = Fp32Product;
+#endif
+
+struct Int8Product {
+  using Row = Int8Row;
+  using Sums = Words;
+  static constexpr int kPerWord = 4, kTileRows = kInt8TileRows;
+  static MOE_INLINE Sums dot(Sums sums, Words columns, Words row) {
+    return dot_int8(sums, columns, row);
+  }
+};
+
+template <class Product>
+constexpr bool kIsInt8 = std::is_same_v<Product, Int8Product>;
+
+struct Tile {
+  const Word* panel;           // [steps, kPanelWidth]
+  const float* column_scales;  // int8 only
+  Index first_step, steps;     // int8 takes all steps at once; floats resume from `out`
+  float* out;
+  Index out_stride;
+};
+
+template <class Product, int kRows>
+MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
+                                Prefetches& prefetches) {
+  typename Product::Sums sums[kRows][kTileVectors];
+  const Word* words[kRows];
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    words[r] = rows[r].words + tile.first_step;
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      if constexpr (kIsInt8<Product>) {
+        sums[r][v] = Words{} + rows[r].start;
+      } else {
+        sums[r][v] = tile.first_step ? load(tile.out + r * tile.out_stride + v * kLanes) : Floats{};
+      }
+    }
+  }
+
+  const Word* panel = tile.panel;
+  const Chunk* chunk = prefetches.next;
+  for (Index step = 0; step < tile.steps;) {
+    Index pause = tile.steps;
+    if (chunk != prefetches.end) {
+      chunk++->prefetch();
+      pause = smaller(pause, step + prefetches.interval);
+    }
+    do {
+      Words columns[kTileVectors];
+      MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = read<Words>(panel + v * kLanes);
+      MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Words row = Words{} + read<Word>(words[r] + step);
+        MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          sums[r][v] = Product::dot(sums[r][v], columns[v], row);
+        }
+      }
+      panel += kPanelWidth;
+    } while (++step < pause);
+  }
+  prefetches.next = chunk;
+
+  float* const out = tile.out;
+  const Index out_stride = tile.out_stride;
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    if constexpr (kIsInt8<Product> && kInt8Saturates) {
+      for (const Remainder* rest = rows[r].remainders; rest != rows[r].remainders_end; ++rest) {
+        MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          const Words columns = read<Words>(tile.panel + rest->step * kPanelWidth + v * kLanes);
+          sums[r][v] = Product::dot(sums[r][v], columns, Words{} + rest->bytes);
+        }
+      }
+    }
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      Floats result = (Floats)sums[r][v];
+      if constexpr (kIsInt8<Product>) {
+        result = __builtin_convertvector((Ints)sums[r][v], Floats) * rows[r].scale *
+                 load(tile.column_scales + v * kLanes);
+      }
+      store(out + r * out_stride + v * kLanes, result);
+    }
+  }
+}
+
+template <class Product, int kRows = Product::kTileRows>
+MOE_INLINE void multiply_rows(const typename Product::Row* rows, Index count, const Tile& tile,
+                              Prefetches& prefetches) {
+  if (count == kRows) return multiply_tile<Product, kRows>(rows, tile, prefetches);
+  if constexpr (kRows > 1) multiply_rows<Product, kRows - 1>(rows, count, tile, prefetches);
+}
+
+}  // namespace
+}  // namespace moe

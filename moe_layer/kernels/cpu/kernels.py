@@ -1,0 +1,220 @@
+"""The native CPU kernels. This side allocates and lays out; csrc/ checks and computes."""
+
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..activation import Activation
+from ..int8 import Int8Rows, rotation_factors
+from ..protocol import OuterProduct, PackedWeights, Rows, Weights
+from ..routes import Routes
+
+_native = importlib.import_module(f"{__package__}._native")
+
+_CACHE_LINE = 64
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU runs, fastest first."""
+    return [native.name for native in _native.instruction_sets()]
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous()
+
+
+def _optional(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else _plain(tensor)
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    """Rows may lie any distance apart, as long as each is contiguous and none overlap."""
+    spaced = tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
+    return tensor.detach() if spaced else _plain(tensor)
+
+
+def _rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
+    if isinstance(rows, Int8Rows):
+        return _matrix(rows.values), _plain(rows.scales)
+    return _matrix(rows), None
+
+
+def _rotation(rotate: bool, depth: int) -> Tensor | None:
+    return rotation_factors(depth, torch.device("cpu")) if rotate else None
+
+
+def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
+    if isinstance(weights, PackedWeights):
+        return weights.storage
+    if isinstance(rows, Int8Rows):
+        rotation = _rotation(rows.rotated, weights.shape[2])
+        return _native.Weights(_plain(weights), False, gated, rotation)
+    transposed = not gated and not weights.is_contiguous() and weights.mT.is_contiguous()
+    return _native.Weights(_plain(weights.mT if transposed else weights), transposed, gated, None)
+
+
+def _activation(activation: Activation) -> Any:
+    clamp = math.inf if activation.clamp is None else activation.clamp
+    return _native.Activation(_native.Function[activation.curve], activation.gated, clamp)
+
+
+def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
+    scales = _empty(rows, dtype=torch.float32)
+    return Int8Rows(_empty(rows, width, dtype=torch.int8), scales, rotated)
+
+
+class CpuKernels:
+    """For float32, bfloat16 and float16 tensors."""
+
+    def __init__(self, instruction_set: str) -> None:
+        self._native = _native.instruction_sets()[instruction_sets().index(instruction_set)]
+        self.description = f"cpu ({instruction_set})"
+
+    def _empty_operand(self, rows: int, width: int, source: torch.dtype) -> Tensor:
+        """Rows that the next matmul reads in place: an odd number of cache lines apart, so that
+        neighbours fall into different cache sets."""
+        in_bf16 = source == torch.bfloat16 and self._native.multiplies_bf16
+        dtype = torch.bfloat16 if in_bf16 else torch.float32
+        per_line = _CACHE_LINE // dtype.itemsize
+        return _empty(rows, (-(-width // per_line) | 1) * per_line, dtype=dtype)[:, :width]
+
+    def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if self._native.multiplies_bf16 and dtype == torch.float32 else dtype
+
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+        count, depth = x_TD.shape
+        out = _empty_int8(count, depth, rotate)
+        rotation = _rotation(rotate, depth)
+        self._native.quantize(_matrix(x_TD), rotation, _rows(out), torch.get_num_threads())
+        return out
+
+    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
+        out = _empty(*x_TD.values.shape, dtype=dtype)
+        rotation = _rotation(x_TD.rotated, out.shape[1])
+        self._native.dequantize(_rows(x_TD), rotation, out, torch.get_num_threads())
+        return out
+
+    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+        experts, _, depth = weights_LND.shape
+        source = _native.Weights(_plain(weights_LND), False, gated, _rotation(rotate, depth))
+        packed = source.with_storage(
+            _empty(experts, source.columns, -(-depth // 4), dtype=torch.int32),
+            _empty(experts, source.columns, dtype=torch.float32),
+        )
+        self._native.pack(packed, torch.get_num_threads())
+        return PackedWeights(weights_LND.shape, packed)
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None:
+        self._native.sum_rows(
+            _matrix(rows_RD),
+            _plain(slots_TK),
+            _optional(probs_TK),
+            sums_TD,
+            torch.get_num_threads(),
+        )
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        out = _empty(int(offsets[-1]), weights_LND.shape[1], dtype=dtype)
+        weights = _weights(weights_LND, rows)
+        self._native.matmul(_rows(rows), gather_R, weights, offsets, out, torch.get_num_threads())
+        return out
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        weights = _weights(weights_LND, rows_RD)
+        self._native.matmul_sum(
+            _rows(rows_RD), weights, routes.offsets, routes.tokens, sums_TN, torch.get_num_threads()
+        )
+
+    def gate_up(
+        self,
+        x_TH: Rows,
+        weights_LZH: Weights,
+        bias_LZ: Tensor | None,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_dtype: torch.dtype | None,
+    ) -> tuple[Rows, Tensor | None]:
+        z_width = weights_LZH.shape[1]
+        width = z_width // activation.projections
+        hidden: Rows
+        if isinstance(x_TH, Int8Rows):
+            hidden = _empty_int8(len(routes), width, x_TH.rotated)
+        else:
+            hidden = self._empty_operand(len(routes), width, x_TH.dtype)
+        z = None if z_dtype is None else _empty(len(routes), z_width, dtype=z_dtype)
+        self._native.gate_up(
+            _rows(x_TH),
+            routes.tokens,
+            _weights(weights_LZH, x_TH, activation.gated),
+            _optional(bias_LZ),
+            routes.offsets,
+            _plain(probs_R),
+            _activation(activation),
+            _rotation(isinstance(x_TH, Int8Rows) and x_TH.rotated, width),
+            _rows(hidden),
+            z,
+            torch.get_num_threads(),
+        )
+        return hidden, z
+
+    def down_backward(
+        self,
+        dy_TH: Tensor,
+        weights_LHI: Tensor,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_RZ: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH.dtype)
+        hidden = self._empty_operand(len(routes), weights_LHI.shape[2], dy_TH.dtype)
+        dprobs = _empty(len(routes), dtype=torch.float32)
+        self._native.down_backward(
+            _matrix(dy_TH),
+            routes.tokens,
+            _weights(weights_LHI.mT, dy_TH),
+            routes.offsets,
+            _plain(probs_R),
+            _activation(activation),
+            _matrix(z_RZ),
+            dz,
+            hidden,
+            dprobs,
+            torch.get_num_threads(),
+        )
+        return dz, hidden, dprobs
+
+    def weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+    ) -> None:
+        arrays = [
+            (
+                _matrix(term.left),
+                term.left_gather,
+                _matrix(term.right),
+                term.right_gather,
+                term.offsets,
+            )
+            for term in terms
+        ]
+        self._native.weight_gradient(arrays, out_LND, accumulate, torch.get_num_threads())

@@ -1,0 +1,76 @@
+"""The int8 recipe that all back ends share: rotate a row, scale it to +-127, round to even.
+
+The rotation is orthogonal and is applied to both operands along the summed axis, so it leaves
+their product unchanged while it spreads a row's outliers over the row.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+# The longest row whose sum of products of +-127 fits an int32.
+MAX_DEPTH = (2**31 - 1) // 127**2
+# One random bit per position in a block. Without signs, a row's mean would become an outlier.
+_SIGN_BITS = 0x9E3779B97F4A7C15F39CC0605CEDC834
+
+
+@dataclass(frozen=True)
+class Int8Rows:
+    """Row r stands for values[r] * scales[r]. A row that was not finite has a NaN scale."""
+
+    values: Tensor  # [..., D] int8
+    scales: Tensor  # [...] float32
+    rotated: bool
+
+
+def block_runs(depth: int) -> list[tuple[int, int]]:
+    """(columns, block size) of each run: whole blocks, then the powers of two that remain."""
+    tail = [1 << bit for bit in reversed(range(BLOCK.bit_length() - 1)) if depth >> bit & 1]
+    whole = depth // BLOCK * BLOCK
+    return [(whole, BLOCK)] * (whole > 0) + [(size, size) for size in tail]
+
+
+@lru_cache(maxsize=64)
+def rotation_factors(depth: int, device: torch.device) -> Tensor:
+    """Each column's sign, over the square root of its block's size."""
+    sizes = [size for columns, size in block_runs(depth) for _ in range(columns)]
+    factors = [(-1) ** (_SIGN_BITS >> i % BLOCK & 1) / size**0.5 for i, size in enumerate(sizes)]
+    with torch.inference_mode(False):
+        return torch.tensor(factors, dtype=torch.float32, device=device)
+
+
+def _hadamard(rows: Tensor) -> Tensor:
+    """The block Hadamard transform, unnormalised, by butterflies of growing distance."""
+    runs = block_runs(rows.shape[-1])
+    parts = []
+    for part, (_, size) in zip(rows.split([run[0] for run in runs], -1), runs, strict=True):
+        for distance in (1 << bit for bit in range(size.bit_length() - 1)):
+            pairs = part.shape[-1] // (2 * distance)
+            a, b = part.unflatten(-1, (pairs, 2, distance)).unbind(-2)
+            part = torch.stack([a + b, a - b], dim=-2).flatten(-3)
+        parts.append(part)
+    return torch.cat(parts, dim=-1)
+
+
+def quantize(rows: Tensor, rotate: bool, *, bf16_scales: bool = False) -> Int8Rows:
+    """Weights take `bf16_scales`, rounded up, since some accelerators accept no others."""
+    rows = rows.float()
+    if rotate:
+        rows = _hadamard(rows * rotation_factors(rows.shape[-1], rows.device))
+    scales = (rows.abs().amax(-1) * (1 / 127)).clamp(min=torch.finfo(torch.float32).tiny)
+    finite = scales.isfinite()
+    if bf16_scales:
+        scales = ((scales.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+    values = torch.where(finite[..., None], rows * scales.reciprocal()[..., None], 0)
+    return Int8Rows(values.round().to(torch.int8), scales.where(finite, torch.nan), rotate)
+
+
+def dequantize(rows: Int8Rows) -> Tensor:
+    """The rows in float32, rotated back."""
+    values = rows.values * rows.scales[..., None]
+    if rows.rotated:
+        return _hadamard(values) * rotation_factors(values.shape[-1], values.device)
+    return values

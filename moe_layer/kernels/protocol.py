@@ -1,0 +1,109 @@
+"""What a back end supplies. Kernels know nothing of ranks or autograd, and check nothing.
+
+Shapes: T tokens, K routes per token, R sorted rows, L experts, D inputs and N outputs of a matmul,
+H hidden size, I expert width, Z = 2I if the activation is gated, else I.
+
+A matmul is in int8 just when its rows are `Int8Rows`; its weights are then quantised alike, on the
+way. Floating operands may differ in dtype. Sums are made in `sum_dtype`, in a fixed order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .activation import Activation
+from .int8 import Int8Rows
+from .routes import Routes
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """[L, N, D] weights in int8, in a form that only the back end that packed them can read."""
+
+    shape: torch.Size
+    storage: Any
+
+
+Rows = Tensor | Int8Rows
+Weights = Tensor | PackedWeights
+
+
+class OuterProduct(NamedTuple):
+    """Sorted row r contributes left[left_gather[r]]^T right[right_gather[r]]; None gathers r."""
+
+    left: Tensor
+    right: Tensor
+    offsets: Tensor
+    left_gather: Tensor | None = None
+    right_gather: Tensor | None = None
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Kernels(Protocol):
+    @property
+    def description(self) -> str:
+        """The back end's name, and its instruction set if it has a choice."""
+
+    def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""
+
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows: ...
+
+    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor: ...
+
+    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+        """Quantises once, for several calls. `gated` weights are for a gated `gate_up`."""
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None:
+        """sums[t] += probs[t, k] * rows[slots[t, k]], in k order, skipping slots of -1."""
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        """[R, N]: each sorted row, or rows[gather[r]], times its expert's weights, transposed."""
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        """Adds each row of `matmul` to its token's sums."""
+
+    def gate_up(
+        self,
+        x_TH: Rows,
+        weights_LZH: Weights,
+        bias_LZ: Tensor | None,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_dtype: torch.dtype | None,
+    ) -> tuple[Rows, Tensor | None]:
+        """prob * activation(z) [R, I], int8 if x is; and z = x W^T + bias [R, Z], given a dtype."""
+
+    def down_backward(
+        self,
+        dy_TH: Tensor,
+        weights_LHI: Tensor,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_RZ: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from the output's gradient."""
+
+    def weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+    ) -> None:
+        """Sets out[e], or adds to it, the sum over all terms and over expert e's rows."""

@@ -1,0 +1,140 @@
+"""The kernels in plain torch: slow, obvious, and right on any device."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from . import int8
+from .activation import Activation
+from .int8 import Int8Rows
+from .protocol import OuterProduct, PackedWeights, Rows, Weights, sum_dtype
+from .routes import Routes
+
+# Sums of up to this many products of +-127 stay below 2**24, and so are exact in float32.
+_EXACT_DEPTH = 1024
+
+
+def integer_matmul(left_RD: Tensor, right_ND: Tensor) -> Tensor:
+    """left @ right^T of int8 matrices, exactly, in int32. Few devices have an integer matmul."""
+    sums = left_RD.new_zeros(len(left_RD), len(right_ND), dtype=torch.int32)
+    for left, right in zip(
+        left_RD.split(_EXACT_DEPTH, 1), right_ND.split(_EXACT_DEPTH, 1), strict=True
+    ):
+        sums += (left.float() @ right.float().T).int()
+    return sums
+
+
+def _spans(offsets: Tensor, gather: Tensor | None) -> Iterator[slice | Tensor]:
+    """For each expert, what selects its rows."""
+    for first, last in pairwise(offsets.tolist()):
+        yield slice(first, last) if gather is None else gather[first:last]
+
+
+def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -> Tensor:
+    if isinstance(rows, Tensor):
+        assert isinstance(weights, Tensor)
+        wide = sum_dtype(rows.dtype)
+        return rows[span].to(wide) @ weights[expert].to(wide).T
+    if isinstance(weights, Tensor):
+        matrix = int8.quantize(weights[expert], rows.rotated, bf16_scales=True)
+    else:
+        matrix = weights.storage[expert]
+    sums = integer_matmul(rows.values[span], matrix.values)
+    return sums.float() * rows.scales[span, None] * matrix.scales
+
+
+def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | None) -> Tensor:
+    spans = enumerate(_spans(offsets, gather))
+    return torch.cat([_multiply(rows, span, weights, expert) for expert, span in spans])
+
+
+class ReferenceKernels:
+    description = "reference"
+
+    def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+        return int8.quantize(x_TD, rotate)
+
+    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
+        return int8.dequantize(x_TD).to(dtype)
+
+    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+        matrices = [int8.quantize(matrix, rotate, bf16_scales=True) for matrix in weights_LND]
+        return PackedWeights(weights_LND.shape, matrices)
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None:
+        for k, slots in enumerate(slots_TK.T if len(rows_RD) else ()):
+            terms = rows_RD[slots].to(sums_TD.dtype)
+            if probs_TK is not None:
+                terms *= probs_TK[:, k, None]
+            sums_TD += terms.where(slots[:, None] >= 0, 0)
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        return _grouped(rows, weights_LND, offsets, gather_R).to(dtype)
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        products = _grouped(rows_RD, weights_LND, routes.offsets, None)
+        self.sum_rows(products, routes.slots, None, sums_TN)
+
+    def gate_up(
+        self,
+        x_TH: Rows,
+        weights_LZH: Weights,
+        bias_LZ: Tensor | None,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_dtype: torch.dtype | None,
+    ) -> tuple[Rows, Tensor | None]:
+        z = _grouped(x_TH, weights_LZH, routes.offsets, routes.tokens)
+        if bias_LZ is not None:
+            z += bias_LZ.repeat_interleave(routes.offsets.diff(), dim=0)
+        hidden = activation(z) * probs_R[:, None]
+        kept = None if z_dtype is None else z.to(z_dtype)
+        if isinstance(x_TH, Int8Rows):
+            return self.quantize(hidden, x_TH.rotated), kept
+        return hidden, kept
+
+    def down_backward(
+        self,
+        dy_TH: Tensor,
+        weights_LHI: Tensor,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_RZ: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        incoming = _grouped(dy_TH, weights_LHI.mT, routes.offsets, routes.tokens)
+        with torch.enable_grad():
+            z = z_RZ.detach().to(incoming.dtype).requires_grad_()
+            hidden = activation(z)
+            (dz,) = torch.autograd.grad(hidden, z, incoming * probs_R[:, None])
+        hidden = hidden.detach()
+        return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
+
+    def weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+    ) -> None:
+        wide = sum_dtype(out_LND.dtype)
+        lefts = [_spans(term.offsets, term.left_gather) for term in terms]
+        rights = [_spans(term.offsets, term.right_gather) for term in terms]
+        for out in out_LND:
+            left = torch.cat([t.left[next(spans)] for t, spans in zip(terms, lefts, strict=True)])
+            right = torch.cat([t.right[next(s)] for t, s in zip(terms, rights, strict=True)])
+            product = left.to(wide).T @ right.to(wide)
+            out.copy_(out + product if accumulate else product)

@@ -1,0 +1,62 @@
+"""Routes, the (token, expert) pairs, sorted by expert."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Row r is the route in flat slot order[r] of a [num_tokens, top_k] table.
+
+    Rows go by expert, then by slot. Expert e owns rows offsets[e] to offsets[e + 1].
+    """
+
+    order: Tensor  # [R] int64
+    offsets: Tensor  # [L + 1] int64
+    num_tokens: int
+    top_k: int
+
+    @staticmethod
+    def sort(expert_ids: Tensor, num_experts: int) -> "Routes":
+        """Slots whose id is outside [0, num_experts) get no row."""
+        ids = expert_ids.flatten()
+        sorted_ids, order = ids.where(ids >= 0, num_experts).sort(stable=True)
+        experts = torch.arange(num_experts + 1, dtype=ids.dtype, device=ids.device)
+        offsets = torch.searchsorted(sorted_ids, experts)
+        num_tokens, top_k = expert_ids.shape
+        return Routes(order[: int(offsets[-1])].clone(), offsets, num_tokens, top_k)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def between(self, first: int, last: int) -> "Routes":
+        """The routes of rows [first, last), numbered from 0."""
+        order = self.order[first:last]
+        offsets = (self.offsets - first).clamp(0, len(order))
+        return Routes(order, offsets, self.num_tokens, self.top_k)
+
+    def split(self, max_rows: int | None) -> list["Routes"]:
+        """Equal parts of at most `max_rows` rows; none if there are no rows."""
+        if max_rows is None or len(self) <= max_rows:
+            return [self] if len(self) else []
+        parts = -(-len(self) // max_rows)
+        cuts = [len(self) * part // parts for part in range(parts + 1)]
+        return [self.between(cuts[part], cuts[part + 1]) for part in range(parts)]
+
+    @property
+    def tokens(self) -> Tensor:
+        """[R]: each row's token."""
+        return self.order // self.top_k
+
+    @property
+    def slots(self) -> Tensor:
+        """[num_tokens, top_k]: each slot's row, or -1."""
+        rows = torch.arange(len(self), device=self.order.device)
+        slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(0, self.order, rows)
+        return slots.view(self.num_tokens, self.top_k)
+
+    def pick(self, table: Tensor) -> Tensor:
+        """[R]: each row's entry of a [num_tokens, top_k] table."""
+        return table.flatten()[self.order]
