@@ -1,0 +1,1 @@
+"""Every torch.autograd.Function, written once for all back ends. Internal."""

@@ -1,0 +1,230 @@
+"""The whole expert computation as one split operator: the experts' work under a schedule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..comm import cost, schedules
+from ..comm.header import Settings
+from ..comm.plan import Needs, Traffic, Wave, agree
+from ..comm.round_trip import RoundTrip
+from ..comm.transport import Transport
+from ..comm.wire import Field
+from ..kernels import Int8Rows, Routes, Rows, sum_dtype
+from .experts import Batch, ExpertsBackward, ExpertsForward, ExpertWeights, Recipe
+from .sizes import sizes_of
+from .split import Tensors
+from .weight_gradients import WeightGradients
+
+
+@dataclass(frozen=True)
+class Call:
+    """What forward and backward of one call share. It holds no large tensor."""
+
+    transport: Transport
+    recipe: Recipe
+    strategy: str
+    waves: Sequence[Wave]
+    fingerprints: tuple[int, ...]
+    needs: Needs  # of any rank
+    trained: tuple[str, ...]  # this rank's weights that need gradients
+    max_part_rows: int | None
+    max_deferred_bytes: int | None
+
+    @property
+    def has_own_batch(self) -> bool:
+        """Under `alltoall`, a rank's own tokens are part of the one wave."""
+        return not self.waves or self.strategy != "alltoall"
+
+    def run(self, trip: RoundTrip, work: schedules.Work) -> None:
+        (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
+
+
+def plan_call(
+    transport: Transport,
+    recipe: Recipe,
+    strategy: schedules.Strategy,
+    workspace_bytes: int,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    weights: ExpertWeights,
+    settings: Settings,
+) -> Call:
+    """Agrees with the other ranks on who gets what, and on a schedule."""
+    trained = tuple(n for n, w in weights._asdict().items() if w is not None and w.requires_grad)
+    needs = Needs.of(x, probs, weights=bool(trained))
+    local_experts, hidden_size, expert_size = weights.down.shape
+    if transport.size > 1:
+        plan = agree(transport, expert_ids, local_experts, needs, settings)
+        needs, traffic, fingerprints = plan.needs, plan.traffic, plan.fingerprints
+    else:
+        routes = expert_ids.numel()
+        needs = needs if torch.is_grad_enabled() else Needs.NOTHING
+        plan, traffic, fingerprints = None, Traffic(1, routes, routes, 0, 0, routes), ()
+
+    sizes = sizes_of(
+        hidden_size,
+        expert_size,
+        recipe.activation.projections,
+        local_experts,
+        expert_ids.shape[1],
+        recipe.dtype,
+        recipe.int8,
+    )
+    choice, _ = cost.choose(
+        strategy, sizes, traffic, cost.machine_for(x.device.type), workspace_bytes
+    )
+    waves: Sequence[Wave] = ()
+    if plan is not None:
+        blocking = choice.strategy == "alltoall"
+        waves = [plan.everything] if blocking else plan.remote_waves(choice.waves)
+    share = cost.workspace_share(workspace_bytes) if choice.strategy == "fused" else None
+    part_rows = None if share is None else max(1, share // sizes.transient_per_route)
+    return Call(
+        transport, recipe, choice.strategy, waves, fingerprints, needs, trained, part_rows, share
+    )
+
+
+class _Forward:
+    """The `Work` of forward. Batch 0 is this rank's own, and the waves follow."""
+
+    def __init__(
+        self,
+        call: Call,
+        x: Rows,
+        expert_ids: Tensor,
+        probs: Tensor,
+        weights: ExpertWeights,
+        y: Tensor,
+    ) -> None:
+        self._call, self._x, self._probs, self._y = call, x, probs, y
+        self._local_experts = len(weights.down)
+        self._experts = ExpertsForward(call.recipe, weights, keeps=bool(call.needs))
+        self._keeps_x = bool(call.needs) and (call.recipe.recompute or "gate_up" in call.trained)
+        self._early: list[Routes] = []
+        self._late: list[Routes] = []
+        if call.has_own_batch:
+            own = self._sort(expert_ids)
+            cut = int(len(own) * cost.EARLY_SHARE) if call.waves else 0
+            self._early = own.between(0, cut).split(call.max_part_rows) if cut else []
+            self._late = (own.between(cut, len(own)) if cut else own).split(call.max_part_rows)
+        self.batches = [Batch(x if self._keeps_x and call.has_own_batch else None)]
+
+    def _sort(self, expert_ids: Tensor) -> Routes:
+        first = self._call.transport.rank * self._local_experts
+        return Routes.sort(expert_ids - first if first else expert_ids, self._local_experts)
+
+    def before(self) -> None:
+        if self._call.waves:
+            self._experts.pack()
+        self.batches[0].parts += self._experts.add(self._x, self._probs, self._early, self._y)
+
+    def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
+        expert_ids, probs, values, *scales = columns
+        x = Int8Rows(values, scales[0][:, 0], self._call.recipe.rotate) if scales else values
+        sums = self._y.new_zeros(values.shape)
+        routes = self._sort(expert_ids).split(self._call.max_part_rows)
+        parts = self._experts.add(x, probs, routes, sums)
+        self.batches.append(Batch(x if self._keeps_x else None, parts))
+        return [sums]
+
+    def after(self) -> None:
+        self.batches[0].parts += self._experts.add(self._x, self._probs, self._late, self._y)
+
+
+class _Backward:
+    """The `Work` of backward. Its answers are dx and dprobs, as far as any rank needs them."""
+
+    def __init__(
+        self, call: Call, weights: ExpertWeights, batches: list[Batch], dy: Tensor, sums: Tensors
+    ) -> None:
+        self._batches, self._dy, self._sums = batches, dy, sums
+        wanted = {name: getattr(weights, name) for name in call.trained}
+        self._deferred = WeightGradients(call.recipe.kernels, wanted, call.max_deferred_bytes)
+        self._experts = ExpertsBackward(call.recipe, weights, self._deferred)
+        self.weight_gradients: dict[str, Tensor] = {}
+
+    def before(self) -> None:
+        self._experts.add(self._batches[0], self._dy, *self._sums)
+
+    def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
+        (dy,) = columns
+        sums = [None if own is None else own.new_zeros(len(dy), own.shape[1]) for own in self._sums]
+        self._experts.add(self._batches[wave + 1], dy, *sums)
+        return [answer for answer in sums if answer is not None]
+
+    def after(self) -> None:
+        self.weight_gradients = self._deferred.finish()
+
+
+class MoeOperator:
+    """A `SplitOperator` of (x, expert_ids, probs, *weights). Forward does all it can at the start
+    and backward at the finish, so the caller's work lies beside forward's last transfer and
+    backward's first: the two that the experts themselves can cover least."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.name, self.fingerprints = call.transport.name, call.fingerprints
+
+    def _set_out(
+        self, direction: str, columns: list[Tensor], fields: list[Field], sums: list[Tensor]
+    ) -> None:
+        call = self._call
+        self._trip = RoundTrip(
+            call.transport, call.recipe.kernels, call.waves, direction, columns, fields, sums
+        )
+        self._trip.send(0)
+
+    def start(self, inputs: Sequence[Any]) -> Tensors:
+        x, expert_ids, probs, *rest = inputs
+        call, recipe, weights = self._call, self._call.recipe, ExpertWeights(*rest)
+        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
+        payload = [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
+        y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+        self._set_out(
+            "forward", [expert_ids.int(), probs, *payload], [Field(x.dtype, x.shape[1])], [y]
+        )
+        work = _Forward(call, rows, expert_ids, probs, weights, y)
+        call.run(self._trip, work)
+
+        self._top_k = probs.shape[1]
+        self._parts = [len(batch.parts) for batch in work.batches]
+        if not call.needs:
+            return ()
+        return [*weights, *(tensor for batch in work.batches for tensor in batch.flatten())]
+
+    def finish(self) -> Sequence[Tensor]:
+        self._trip.collect()
+        (y,) = self._trip.sums
+        del self._trip
+        return [y.to(self._call.recipe.dtype)]
+
+    def start_backward(self, gradients: Sequence[Tensor]) -> None:
+        (dy,) = gradients
+        wide = sum_dtype(dy.dtype)
+        offered = {Needs.ROWS: Field(dy.dtype, dy.shape[1]), Needs.PROBS: Field(wide, self._top_k)}
+        fields = {need: field for need, field in offered.items() if need in self._call.needs}
+        sums = {
+            need: dy.new_zeros(len(dy), field.width, dtype=wide) for need, field in fields.items()
+        }
+        self._set_out("backward", [dy], list(fields.values()), list(sums.values()))
+        self._started = dy, sums.get(Needs.ROWS), sums.get(Needs.PROBS)
+
+    def finish_backward(self, kept: Sequence[Any]) -> Tensors:
+        call, trip, (dy, dx, dprobs) = self._call, self._trip, self._started
+        del self._trip, self._started
+        weights, tensors = ExpertWeights(*kept[:4]), iter(kept[4:])
+        heights = [len(dy), *(sum(wave.receive_counts) for wave in call.waves)]
+        batches = [
+            Batch.unflatten(tensors, parts, (height, self._top_k), call.recipe.rotate)
+            for parts, height in zip(self._parts, heights, strict=True)
+        ]
+        work = _Backward(call, weights, batches, dy, (dx, dprobs))
+        call.run(trip, work)
+        trip.collect()
+        dx = None if dx is None else dx.to(dy.dtype)
+        return [dx, None, dprobs, *map(work.weight_gradients.get, ExpertWeights._fields)]

@@ -1,0 +1,60 @@
+"""Weight gradients, put off so that they can cover the last transfer of backward."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from ..kernels import Kernels, OuterProduct, sum_dtype
+
+
+class WeightGradients:
+    """Collects terms for the `wanted` weights, [L, N, D] or a bias [L, D], and sums them in one go.
+
+    Once the terms hold more than `max_bytes`, they are summed early into fp32 or wider. Either way
+    a gradient is rounded to its weight's dtype only once.
+    """
+
+    def __init__(
+        self, kernels: Kernels, wanted: Mapping[str, Tensor], max_bytes: int | None
+    ) -> None:
+        self._kernels, self._wanted, self._max_bytes = kernels, wanted, max_bytes
+        self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
+        self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
+        self._sums: dict[str, Tensor] = {}
+
+    def wants(self, *names: str) -> bool:
+        return any(name in self._wanted for name in names)
+
+    def defer(self, terms: Mapping[str, OuterProduct]) -> None:
+        for name, pending in self._terms.items():
+            term = terms[name]
+            pending.append(term)
+            self._held_bytes |= {t.data_ptr(): t.nbytes for t in (term.left, term.right)}
+        if self._max_bytes is not None and sum(self._held_bytes.values()) > self._max_bytes:
+            self._flush(last=False)
+
+    def finish(self) -> dict[str, Tensor]:
+        """An expert without routes gets zeros."""
+        self._flush(last=True)
+        return {
+            name: self._sums.pop(name).to(like.dtype)
+            if name in self._sums
+            else torch.zeros_like(like)
+            for name, like in self._wanted.items()
+        }
+
+    def _flush(self, last: bool) -> None:
+        for name, terms in self._terms.items():
+            if not terms:
+                continue
+            like, started = self._wanted[name], name in self._sums
+            if not started:
+                dtype = like.dtype if last else sum_dtype(like.dtype)
+                self._sums[name] = like.new_empty(like.shape, dtype=dtype)
+            with record_function("moe_layer: backward weight gradients"):
+                out = self._sums[name].view(len(like), -1, like.shape[-1])
+                self._kernels.weight_gradient(terms, out, started)
+            terms.clear()
+        self._held_bytes.clear()

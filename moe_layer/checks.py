@@ -1,0 +1,113 @@
+"""Checks of arguments. Each error names the argument, what was expected and what came."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from .kernels.int8 import MAX_DEPTH
+
+Precision = Literal["float", "int8"]
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def choice(name: str, value: object, choices: Any) -> None:
+    """`choices` is a Literal."""
+    if value not in get_args(choices):
+        expected = ", ".join(map(repr, get_args(choices)))
+        raise ValueError(f"{name} must be one of {expected}; got {value!r}")
+
+
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def integer(name: str, value: object, lowest: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, got {value}")
+
+
+def number(name: str, value: object, *, zero_allowed: bool = False) -> None:
+    """A finite, positive number."""
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (0 < value < math.inf or (zero_allowed and value == 0)):
+        bound = "not negative" if zero_allowed else "positive"
+        raise ValueError(f"{name} must be finite and {bound}, got {value}")
+
+
+def divisible(num_experts: int, ranks: int) -> None:
+    if num_experts % ranks:
+        raise ValueError(
+            f"num_experts must be divisible by the group's size, {ranks}; got {num_experts}"
+        )
+
+
+def int8_depth(name: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{name} must be at most {MAX_DEPTH} to be summed in int8, got {depth}")
+
+
+class Tensors:
+    """Checks the tensors of one call against each other: all lie on one device, and axes of the
+    same name have the same size. Only axes named in `may_be_empty` may have none."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.sizes = sizes
+        self.may_be_empty = ["tokens", "rows", "routes"]
+        self._first: tuple[str, torch.device] | None = None
+
+    def __call__(
+        self, name: str, tensor: object, axes: str, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> None:
+        """`axes` are names, separated by spaces."""
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes))
+            raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
+        self._first = first, device = self._first or (name, tensor.device)
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on the device of {first}, {device}; got {tensor.device}")
+
+        names, shape = axes.split(), list(tensor.shape)
+        found = dict(zip(names, shape, strict=False))
+        if len(shape) != len(names) or any(self.sizes.get(a, n) != n for a, n in found.items()):
+            expected = ", ".join(f"{a}={self.sizes[a]}" if a in self.sizes else a for a in names)
+            raise ValueError(f"{name} must have shape [{expected}], got {shape}")
+        for axis, size in found.items():
+            if size == 0 and axis not in self.may_be_empty:
+                raise ValueError(f"{name} must have {axis} of at least 1, got shape {shape}")
+        self.sizes |= found
+
+
+def ids_in_range(name: str, ids: Tensor, limit: int | None) -> None:
+    """In [0, limit), or -1."""
+    if ids.numel():
+        low, high = map(int, torch.aminmax(ids))
+        if low < -1 or (limit is not None and high >= limit):
+            expected = "at least 0" if limit is None else f"in [0, {limit})"
+            raise ValueError(
+                f"{name} must be {expected}, or -1 for an unused slot; "
+                f"got {low if low < -1 else high}"
+            )
+
+
+def compute_dtype(name: str, x: Tensor, **weights: Tensor | None) -> torch.dtype:
+    """As for a linear layer: autocast's dtype, or else the one that all operands share."""
+    autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    for weight_name, weight in weights.items():
+        if weight is None or weight.dtype == x.dtype:
+            continue
+        if not autocast or weight.dtype == torch.float64:
+            raise TypeError(
+                f"{name} must have the dtype of {weight_name}, {weight.dtype}; got {x.dtype}"
+            )
+    return torch.get_autocast_dtype(x.device.type) if autocast else x.dtype

@@ -1,0 +1,120 @@
+"""Starting torch.distributed, however the program was launched."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .transport import GroupTransport
+
+# Where MPICH and Intel MPI, Open MPI, and srun give the number of processes.
+_MPI_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place. Neighbouring ranks share out the experts, since they are the likeliest
+    to share a fast link; ranks that hold the same experts form a replica group."""
+
+    rank: int
+    size: int
+    device: torch.device
+    expert_group: "dist.ProcessGroup"
+    replica_group: "dist.ProcessGroup"
+
+
+class _Launch(NamedTuple):
+    local_rank: int
+    arguments: dict[str, Any]  # for init_process_group
+
+
+def init(
+    ep: int | None = None, *, device: str | None = None, timeout: timedelta = timedelta(minutes=10)
+) -> World:
+    """Joins the processes started by torchrun, mpiexec or srun, or runs alone.
+
+    `ep` ranks (default: all) share out one set of experts. `device` is a type such as "cpu" or
+    "cuda" (default: the accelerator, if there is one). A rank that waits for another for longer
+    than `timeout` raises. A default group that already exists is kept.
+    """
+    launch = _Launch(0, {}) if dist.is_initialized() else _detect_launch(timeout)
+    chosen = _choose_device(device, int(os.environ.get("LOCAL_RANK", launch.local_rank)))
+    if not dist.is_initialized():
+        backend = dist.get_default_backend_for_device(chosen)
+        dist.init_process_group(backend, timeout=timeout, **launch.arguments)
+
+    size = dist.get_world_size()
+    ep = size if ep is None else ep
+    if not isinstance(ep, int) or ep < 1 or size % ep:
+        raise ValueError(f"ep must divide the number of processes, {size}; got {ep!r}")
+    ranks = torch.arange(size, device="cpu").view(-1, ep)
+    groups = [
+        dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout)[0]
+        for members in (ranks, ranks.T)
+    ]
+    # Collective libraries connect on first use, which could come when memory is nearly full.
+    for group in groups:
+        transport = GroupTransport(group, "moe_layer.comm.init")
+        probe, ones = torch.zeros(transport.size, device=chosen), [1] * transport.size
+        transport.sum_(transport.all_to_all(probe, ones, ones, "start-up").wait(), "start-up")
+    return World(dist.get_rank(), size, chosen, *groups)
+
+
+def _detect_launch(timeout: timedelta) -> _Launch:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _Launch(0, {"init_method": "env://"})
+    sizes = [int(os.environ[name]) for name in _MPI_SIZE_VARIABLES if name in os.environ]
+    if max(sizes, default=1) > 1 or (not sizes and "PMIX_RANK" in os.environ):
+        return _meet_through_mpi(sizes[0] if sizes else None, timeout)
+    return _Launch(0, {"store": dist.HashStore(), "rank": 0, "world_size": 1})
+
+
+def _meet_through_mpi(expected_size: int | None, timeout: timedelta) -> _Launch:
+    """MPI only tells the ranks where rank 0 listens."""
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ImportError(
+            "launching with mpiexec or srun needs mpi4py, which moe_layer's `mpi` extra installs"
+        ) from error
+    everyone = MPI.COMM_WORLD
+    rank, size = everyone.Get_rank(), everyone.Get_size()
+    if expected_size not in (None, size):
+        raise RuntimeError(
+            f"the launcher started {expected_size} processes but mpi4py sees {size}; "
+            "launch with the MPI that mpi4py loads"
+        )
+    hosts = everyone.allgather(socket.gethostname())
+    neighbours = hosts.count(hosts[rank])
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = max(1, (os.cpu_count() or 1) // neighbours)
+        torch.set_num_threads(min(cores, torch.get_num_threads()))
+
+    address = os.environ.get("MASTER_ADDR", "127.0.0.1" if neighbours == size else hosts[0])
+    if rank == 0:
+        port = int(os.environ.get("MASTER_PORT", 0))
+        store = dist.TCPStore(address, port, size, True, timeout, wait_for_workers=False)
+        everyone.bcast(store.port)
+    else:
+        store = dist.TCPStore(address, everyone.bcast(None), size, False, timeout)
+    local_rank = hosts[:rank].count(hosts[rank])
+    return _Launch(local_rank, {"store": store, "rank": rank, "world_size": size})
+
+
+def _choose_device(wanted: str | None, local_rank: int) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    available = ["cpu"]
+    if accelerator is not None and accelerator.type != "mps":  # which has no collectives
+        available.append(accelerator.type)
+    kind = wanted or available[-1]
+    if kind not in available:
+        raise ValueError(f"device must be one of {available} on this machine, got {wanted!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    index = local_rank % torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)

@@ -1,0 +1,116 @@
+"""The settings of a layer."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from . import checks
+from .checks import Precision
+from .comm.schedules import Strategy
+from .functional._moe import DEFAULT_WORKSPACE_BYTES, check_options
+from .functional._special_experts import ExpertCounts
+from .kernels import ActivationName, Backend
+
+Score = Literal["softmax", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """Every field is described in docs/interface.md."""
+
+    hidden_size: int
+    expert_size: int
+    num_experts: int
+    top_k: int
+    _: KW_ONLY
+
+    # Experts
+    activation: ActivationName = "swiglu"
+    clamp: float | None = None
+    bias: bool = False
+    shared_expert_size: int = 0
+    shared_expert_gate: bool = False
+    zero_experts: int = 0
+    copy_experts: int = 0
+    constant_experts: int = 0
+
+    # Routing
+    score: Score = "softmax"
+    renormalize: bool = True
+    routing_scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    capacity_factor: float | None = None
+
+    # Balancing
+    balance_loss_coeff: float = 0.0
+    z_loss_coeff: float = 0.0
+    bias_update_rate: float | None = None
+
+    # Execution
+    precision: Precision = "int8"
+    strategy: Strategy = "auto"
+    backend: Backend = "auto"
+    rotate: bool = True
+    recompute: bool = False
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+
+    def __post_init__(self) -> None:
+        self._check_each_field()
+        choices = sum(expert_counts(self))
+        if choices > self.num_experts and self.num_groups > 1:
+            raise ValueError("num_groups must be 1 when there are zero, copy or constant experts")
+        if self.num_experts % self.num_groups:
+            raise ValueError(
+                f"num_groups must divide num_experts, {self.num_experts}; got {self.num_groups}"
+            )
+        if self.top_groups > self.num_groups:
+            raise ValueError(
+                f"top_groups must be at most num_groups, {self.num_groups}; got {self.top_groups}"
+            )
+        reachable = choices // self.num_groups * self.top_groups
+        if self.top_k > reachable:
+            raise ValueError(
+                f"top_k must be at most the {reachable} experts that a token can choose from, "
+                f"got {self.top_k}"
+            )
+        if self.shared_expert_gate and not self.shared_expert_size:
+            raise ValueError("shared_expert_gate needs a shared_expert_size")
+
+    def _check_each_field(self) -> None:
+        for name in (
+            "hidden_size",
+            "expert_size",
+            "num_experts",
+            "top_k",
+            "num_groups",
+            "top_groups",
+        ):
+            checks.integer(name, getattr(self, name))
+        for name in ("shared_expert_size", "zero_experts", "copy_experts", "constant_experts"):
+            checks.integer(name, getattr(self, name), lowest=0)
+        for name in ("bias", "shared_expert_gate", "renormalize"):
+            checks.flag(name, getattr(self, name))
+        checks.choice("score", self.score, Score)
+        checks.number("routing_scale", self.routing_scale)
+        checks.number("balance_loss_coeff", self.balance_loss_coeff, zero_allowed=True)
+        checks.number("z_loss_coeff", self.z_loss_coeff, zero_allowed=True)
+        if self.capacity_factor is not None:
+            checks.number("capacity_factor", self.capacity_factor)
+        if self.bias_update_rate is not None:
+            checks.number("bias_update_rate", self.bias_update_rate, zero_allowed=True)
+        check_options(
+            self.precision,
+            self.strategy,
+            self.backend,
+            self.activation,
+            self.clamp,
+            self.rotate,
+            self.recompute,
+            self.workspace_bytes,
+        )
+
+
+def expert_counts(config: MoEConfig) -> ExpertCounts:
+    return ExpertCounts(
+        config.num_experts, config.zero_experts, config.copy_experts, config.constant_experts
+    )

@@ -1,0 +1,168 @@
+"""The modules that hold experts' weights."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .comm.transport import GroupTransport
+from .config import MoEConfig
+from .functional import moe
+from .initialization import draw_seed, fill_like_linear_
+from .kernels import Activation, sum_dtype
+
+
+class _FeedForward(nn.Module):
+    """The two projections of one expert, or of a stack of them."""
+
+    gate_up_proj_bias: nn.Parameter | None
+    down_proj_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        transport: GroupTransport,
+        stack: tuple[int, ...],
+        width: int,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.config, self._transport = config, transport
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(*stack, *shape, device=device, dtype=dtype))
+
+        hidden, z_width = config.hidden_size, width * Activation(config.activation).projections
+        self.gate_up_proj = parameter(z_width, hidden)
+        self.down_proj = parameter(hidden, width)
+        self.register_parameter("gate_up_proj_bias", parameter(z_width) if config.bias else None)
+        self.register_parameter("down_proj_bias", parameter(hidden) if config.bias else None)
+
+    def _indexed(self, index: int | None) -> list[tuple[Tensor, Tensor | None]]:
+        """Both (weight, bias) pairs: one expert of a stack, or for None a stack of one."""
+        pairs = (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias)
+        return [(weight[index], None if bias is None else bias[index]) for weight, bias in pairs]
+
+
+def _run(
+    config: MoEConfig,
+    transport: GroupTransport,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    projections: list[tuple[Tensor, Tensor | None]],
+    shared: Callable[[], Tensor] | None = None,
+) -> Tensor:
+    (gate_up, gate_up_bias), (down, down_bias) = projections
+    return moe(
+        x,
+        expert_ids,
+        probs,
+        gate_up,
+        down,
+        group=transport.group,
+        precision=config.precision,
+        strategy=config.strategy,
+        backend=config.backend,
+        activation=config.activation,
+        clamp=config.clamp,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        rotate=config.rotate,
+        recompute=config.recompute,
+        workspace_bytes=config.workspace_bytes,
+        shared=shared,
+        name=transport.name,
+    )
+
+
+class Experts(_FeedForward):
+    """This rank's routed experts: `gate_up_proj` [L, 2I, H] and `down_proj` [L, H, I]."""
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        transport: GroupTransport,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        stack = (config.num_experts // transport.size,)
+        super().__init__(config, transport, stack, config.expert_size, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if not self.down_proj.is_meta:
+            count = len(self.down_proj)
+            first_seed = draw_seed(self._transport) + self._transport.rank * count
+            for expert in range(count):
+                fill_like_linear_(first_seed + expert, *self._indexed(expert))
+
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        shared: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        projections: list[tuple[Tensor, Tensor | None]] = [
+            (self.gate_up_proj, self.gate_up_proj_bias),
+            (self.down_proj, self.down_proj_bias),
+        ]
+        return _run(self.config, self._transport, x, expert_ids, probs, projections, shared)
+
+
+class SharedExpert(_FeedForward):
+    """The expert that every token visits and every rank holds. `gate` [1, H] may weigh it."""
+
+    gate: nn.Parameter | None
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        transport: GroupTransport,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(config, transport, (), config.shared_expert_size, device, dtype)
+        gate = nn.Parameter(torch.empty(1, config.hidden_size, device=device, dtype=dtype))
+        self.register_parameter("gate", gate if config.shared_expert_gate else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if not self.down_proj.is_meta:
+            gate = [] if self.gate is None else [(self.gate, None)]
+            fill_like_linear_(draw_seed(self._transport), *self._indexed(None), *gate)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        ids = (
+            x.new_zeros(len(x), 1, dtype=torch.int64) if mask is None else mask[:, None].long() - 1
+        )
+        if self.gate is None:
+            probs = x.new_ones(len(x), 1)
+        else:
+            probs = nn.functional.linear(x, self.gate).to(sum_dtype(x.dtype)).sigmoid()
+        alone = GroupTransport(None, self._transport.name)
+        return _run(self.config, alone, x, ids, probs, self._indexed(None))
+
+
+class ConstantExperts(nn.Module):
+    """Expert c gives alpha_1[c] * x + alpha_2[c] * v[c]. It starts as half a copy."""
+
+    def __init__(
+        self, config: MoEConfig, device: torch.device | str | None, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        shape = config.constant_experts, config.hidden_size
+        self.alpha_1 = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.alpha_2 = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.v = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.alpha_1, 0.5)
+        nn.init.constant_(self.alpha_2, 0.5)
+        nn.init.zeros_(self.v)
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.alpha_1, self.alpha_2, self.v

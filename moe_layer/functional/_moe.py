@@ -1,0 +1,147 @@
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import checks
+from ..autograd import split
+from ..autograd.experts import ExpertWeights, Recipe
+from ..autograd.moe import MoeOperator, plan_call
+from ..checks import Precision
+from ..comm.header import sharing_faults
+from ..comm.schedules import Strategy
+from ..comm.transport import GroupTransport
+from ..kernels import Activation, ActivationName, Backend, select, sum_dtype
+
+DEFAULT_WORKSPACE_BYTES = 4 << 30
+
+
+def moe(
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    precision: Precision = "int8",
+    strategy: Strategy = "auto",
+    backend: Backend = "auto",
+    activation: ActivationName = "swiglu",
+    clamp: float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    rotate: bool = True,
+    recompute: bool = False,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    shared: Callable[[], Tensor] | None = None,
+    name: str = "moe",
+) -> Tensor:
+    """y[t] = sum over k of probs[t, k] * expert(expert_ids[t, k])(x[t]).
+
+    All ranks of `group` call this together, and run backward together. An expert's gradient is the
+    sum over all ranks' losses.
+
+    Args:
+        x: [T, H]. T may be 0, and may differ between ranks.
+        expert_ids: [T, K], int32 or int64. Ids are global; -1 marks an unused slot.
+        probs: [T, K], of any floating dtype.
+        gate_up: [L, 2I, H] with the gate rows first, or [L, I, H] for an ungated activation.
+            Rank r holds experts r * L to (r + 1) * L - 1.
+        down: [L, H, I].
+        group: the ranks that share out the experts. None is this process alone.
+        precision: "int8" runs both forward matmuls in int8.
+        clamp: limits the gate from above, and `up` from both sides.
+        gate_up_bias: [L, 2I] or [L, I].
+        down_bias: [L, H].
+        rotate: spreads outliers before rounding to int8. False gives plain W8A8.
+        recompute: repeats the first matmul in backward, instead of keeping its result.
+        workspace_bytes: bounds the transient memory of "fused" and "auto".
+        shared: returns a [T, H] term to add. It is called while the answers travel.
+        name: begins the messages of errors that involve other ranks.
+    """
+    transport = GroupTransport(group, name)
+    weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
+    with sharing_faults(transport):
+        check_options(
+            precision, strategy, backend, activation, clamp, rotate, recompute, workspace_bytes
+        )
+        function, int8 = Activation(activation, clamp), precision == "int8"
+        sizes = _check_tensors(x, expert_ids, probs, weights, function, int8)
+        checks.ids_in_range("expert_ids", expert_ids, len(down) * transport.size)
+        if shared is not None and not callable(shared):
+            raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
+        dtype = checks.compute_dtype("x", x, **weights._asdict())
+        recipe = Recipe(select(backend, x.device, dtype), dtype, function, int8, rotate, recompute)
+        x, probs = x.to(dtype), probs.to(sum_dtype(dtype))
+
+    settings = {
+        "operator": "moe",
+        **{axis: sizes[axis] for axis in ("hidden_size", "expert_size", "local_experts", "top_k")},
+        "dtype": dtype,
+        "device": x.device.type,
+        "precision": precision,
+        "rotate": rotate,
+        "strategy": strategy,
+        "workspace_bytes": workspace_bytes,
+        "activation": activation,
+        "clamp": clamp and float(clamp),
+        "gate_up_bias": gate_up_bias is not None,
+        "down_bias": down_bias is not None,
+    }
+    call = plan_call(
+        transport, recipe, strategy, workspace_bytes, x, expert_ids, probs, weights, settings
+    )
+    anchor = split.anchor(x.device, bool(call.needs))
+    handle = split.start(MoeOperator(call), anchor, [x, expert_ids, probs, *weights])
+    if shared is None:
+        return handle.wait()[1]
+    term = shared()
+    checks.Tensors(**sizes)("the result of shared", term, "tokens hidden_size")
+    return handle.wait()[1] + term.to(dtype)
+
+
+def check_options(
+    precision: Precision,
+    strategy: Strategy,
+    backend: Backend,
+    activation: ActivationName,
+    clamp: float | None,
+    rotate: bool,
+    recompute: bool,
+    workspace_bytes: int,
+) -> None:
+    checks.choice("precision", precision, Precision)
+    checks.choice("strategy", strategy, Strategy)
+    checks.choice("backend", backend, Backend)
+    checks.choice("activation", activation, ActivationName)
+    if clamp is not None:
+        checks.number("clamp", clamp)
+    checks.flag("rotate", rotate)
+    checks.flag("recompute", recompute)
+    checks.integer("workspace_bytes", workspace_bytes)
+
+
+def _check_tensors(
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    weights: ExpertWeights,
+    activation: Activation,
+    int8: bool,
+) -> dict[str, int]:
+    check = checks.Tensors()
+    check("down", weights.down, "local_experts hidden_size expert_size")
+    z_axis = "2*expert_size" if activation.gated else "expert_size"
+    check.sizes[z_axis] = activation.projections * check.sizes["expert_size"]
+    check("gate_up", weights.gate_up, f"local_experts {z_axis} hidden_size")
+    if weights.gate_up_bias is not None:
+        check("gate_up_bias", weights.gate_up_bias, f"local_experts {z_axis}")
+    if weights.down_bias is not None:
+        check("down_bias", weights.down_bias, "local_experts hidden_size")
+    check("x", x, "tokens hidden_size")
+    check("expert_ids", expert_ids, "tokens top_k", checks.INTEGERS)
+    check("probs", probs, "tokens top_k")
+    for axis in ("hidden_size", "expert_size") if int8 else ():
+        checks.int8_depth(axis, check.sizes[axis])
+    return check.sizes

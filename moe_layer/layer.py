@@ -1,0 +1,116 @@
+"""The Mixture-of-Experts layer."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from . import checks
+from .comm.header import sharing_faults
+from .comm.transport import GroupTransport
+from .config import MoEConfig, expert_counts
+from .experts import ConstantExperts, Experts, SharedExpert
+from .router import Router
+
+_layers_built = itertools.count()
+
+
+@dataclass(frozen=True)
+class LoadStatistics:
+    """Routes chosen by all the ranks of a group, the dropped ones included."""
+
+    per_expert: Tensor  # [E] int64, followed by the zero, copy and constant experts
+    per_rank: Tensor  # [W] int64
+    dropped: int
+
+
+class MoELayer(nn.Module):
+    """Routes each token to `top_k` experts, which the ranks of `group` share out between them.
+
+    All ranks of the group build the layer together, call it together and run backward together.
+    `group=None` is this process alone. `name` begins the messages of errors that involve other
+    ranks; by default layers are numbered as they are built.
+    """
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"config must be a MoEConfig, got {type(config).__name__}")
+        if dtype is not None and dtype not in checks.FLOATS:
+            raise TypeError(f"dtype must be one of {checks.FLOATS}, got {dtype!r}")
+        self.config = config
+        self._transport = transport = GroupTransport(
+            group, name or f"MoELayer {next(_layers_built)}"
+        )
+        checks.divisible(config.num_experts, transport.size)
+        self.router = Router(config, transport, device, dtype)
+        self.experts = Experts(config, transport, device, dtype)
+        self.shared_expert = (
+            SharedExpert(config, transport, device, dtype) if config.shared_expert_size else None
+        )
+        self.constant_experts = (
+            ConstantExperts(config, device, dtype) if config.constant_experts else None
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x is [..., H]. Where `mask` [...] is False, a token is padding: it is never read, counts
+        nowhere, and gives zeros."""
+        counts = expert_counts(self.config)
+        with sharing_faults(self._transport):
+            x_TH, mask_T = self._as_tokens(x, mask)
+            expert_ids, probs = self.router(x_TH, mask_T)
+
+        def unrouted() -> Tensor:
+            terms = [] if self.shared_expert is None else [self.shared_expert(x_TH, mask_T)]
+            if counts.copy or counts.constant:
+                constants = None if self.constant_experts is None else self.constant_experts()
+                terms.append(counts.special_output(x_TH, expert_ids, probs, constants))
+            return sum(terms[1:], terms[0])
+
+        has_unrouted = self.shared_expert is not None or counts.copy or counts.constant
+        y_TH = self.experts(
+            x_TH, counts.routed_ids(expert_ids), probs, unrouted if has_unrouted else None
+        )
+        return y_TH.view(x.shape)
+
+    def _as_tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        check = checks.Tensors(hidden_size=self.config.hidden_size)
+        check("the layer", self.router.weight, "experts hidden_size")
+        batch = [f"axis{i}" for i in range(x.dim() - 1)] if isinstance(x, Tensor) else []
+        check.may_be_empty = batch
+        check("x", x, " ".join([*batch, "hidden_size"]))
+        checks.compute_dtype("x", x, **{"the layer": self.experts.down_proj})
+        x_TH = x.reshape(-1, x.shape[-1])
+        if mask is None:
+            return x_TH, None
+        check("mask", mask, " ".join(batch), [torch.bool])
+        return x_TH.where(mask.reshape(-1, 1), 0), mask.reshape(-1)
+
+    def load_statistics(self, *, reset: bool = False) -> LoadStatistics:
+        """The load since the last reset. All ranks of the group call this together."""
+        own = self.router._load
+        total = self._transport.sum_(
+            own.to(self.router.weight.device, copy=True), "load statistics"
+        )
+        if reset:
+            self.router._load = torch.zeros_like(own)
+        per_rank = total[: self.config.num_experts].view(self._transport.size, -1).sum(1)
+        return LoadStatistics(total[:-1], per_rank, int(total[-1]))
+
+    def extra_repr(self) -> str:
+        config = self.config
+        return (
+            f"hidden_size={config.hidden_size}, expert_size={config.expert_size}, "
+            f"num_experts={config.num_experts}, top_k={config.top_k}, "
+            f"precision={config.precision!r}, ranks={self._transport.size}"
+        )

@@ -1,0 +1,168 @@
+"""The router: which experts a token goes to, with what weights, and the pressure to balance them.
+
+Shapes: T tokens, H hidden size, E experts of all kinds, K experts per token.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from . import selection
+from .autograd.auxiliary_loss import WithLoss
+from .autograd.grouped_matmul import GroupedMatmul
+from .comm.transport import GroupTransport
+from .config import MoEConfig, expert_counts
+from .initialization import draw_seed, fill_like_linear_
+from .kernels import select, sum_dtype
+from .replay import replay_or
+
+
+class Routing(NamedTuple):
+    expert_ids: Tensor  # [T, K] int64; -1 for padding and for dropped routes
+    probs: Tensor  # [T, K], float32 or wider
+
+
+class Router(nn.Module):
+    """`balance_loss` and `z_loss` hold the last training batch's values, before their coefficients.
+
+    Counters are plain attributes, so that no wrapper casts, saves or broadcasts them.
+    """
+
+    expert_bias: Tensor | None
+
+    def __init__(
+        self,
+        config: MoEConfig,
+        transport: GroupTransport,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        if config.top_k == 1 and config.renormalize:
+            warnings.warn(
+                "with top_k=1 and renormalize=True every routing weight is the same, so the task "
+                "loss cannot train the router; set renormalize=False",
+                stacklevel=3,
+            )
+        self.config, self._transport = config, transport
+        experts = sum(expert_counts(config))
+        self.weight = nn.Parameter(
+            torch.empty(experts, config.hidden_size, device=device, dtype=dtype)
+        )
+        bias = torch.empty(experts, device=device, dtype=torch.float32)
+        self.register_buffer("expert_bias", None if config.bias_update_rate is None else bias)
+        self.balance_loss: Tensor | None = None
+        self.z_loss: Tensor | None = None
+        self._loss_scale: float | Tensor = 1.0
+        # Routes per expert since the bias last moved.
+        self._demand = torch.zeros(experts, dtype=torch.int64, device="cpu")
+        # The same since the statistics were last reset, followed by the number dropped.
+        self._load = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:
+            fill_like_linear_(draw_seed(self._transport), (self.weight, None))
+        if self.expert_bias is not None:
+            self.expert_bias.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The bias moves with the module but stays fp32: its steps would vanish in 16 bits."""
+        bias = self.expert_bias
+        super()._apply(fn, recurse)
+        moved = self.expert_bias
+        if bias is not None and moved is not None and moved.dtype != torch.float32:
+            self.expert_bias = bias.to(moved.device, torch.float32)
+        return self
+
+    def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
+        config = self.config
+        logits_TE = self._logits(x_TH)
+        chosen_TK = replay_or(lambda: self._choose(logits_TE.detach()), (len(x_TH), config.top_k))
+        probs_TK = self._weigh(logits_TE, chosen_TK)
+
+        ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
+        counts_E = selection.count_routes(ids_TK, len(self.weight))
+        dropped = counts_E.new_zeros(1)
+        if config.capacity_factor is not None:
+            routes = counts_E.sum() / counts_E.new_tensor(len(counts_E), dtype=torch.float32)
+            late_TK = selection.over_capacity(ids_TK, (routes * config.capacity_factor).ceil())
+            late_TK &= ids_TK < config.num_experts
+            ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
+
+        # A checkpoint's recomputation runs inside backward, and has been counted already.
+        first_pass = not ModuleTracker().is_bw
+        if first_pass:
+            self._load = torch.cat([counts_E, dropped]) + self._load.to(counts_E.device)
+        if self.training:
+            if first_pass and self.expert_bias is not None:
+                self._demand = counts_E + self._demand.to(counts_E.device)
+            probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T, first_pass)
+        return Routing(ids_TK, probs_TK)
+
+    def _logits(self, x_TH: Tensor) -> Tensor:
+        """Exact products summed in fp32 or wider, whatever autocast says."""
+        dtype = torch.promote_types(x_TH.dtype, self.weight.dtype)
+        kernels = select(self.config.backend, x_TH.device, dtype)
+        offsets = torch.arange(2, device=x_TH.device) * len(x_TH)
+        return GroupedMatmul.apply(
+            x_TH.to(dtype), self.weight[None], offsets, kernels, sum_dtype(dtype), False, False
+        )
+
+    def _scores(self, logits_TE: Tensor) -> Tensor:
+        return logits_TE.softmax(1) if self.config.score == "softmax" else logits_TE.sigmoid()
+
+    def _shares(self, logits: Tensor) -> Tensor:
+        """Scores divided by their row's sum, safe from underflow."""
+        return (logits if self.config.score == "softmax" else F.logsigmoid(logits)).softmax(1)
+
+    def _choose(self, logits_TE: Tensor) -> Tensor:
+        config = self.config
+        if self.expert_bias is None and config.num_groups == 1:
+            return selection.top_k(logits_TE, config.top_k)
+        scores_TE = self._scores(logits_TE)
+        if self.expert_bias is not None:
+            scores_TE += self.expert_bias
+        if config.num_groups == 1:
+            return selection.top_k(scores_TE, config.top_k)
+        return selection.top_k_in_groups(
+            scores_TE, config.top_k, config.num_groups, config.top_groups
+        )
+
+    def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
+        if self.config.renormalize:
+            probs_TK = self._shares(logits_TE.gather(1, chosen_TK))
+        else:
+            probs_TK = self._scores(logits_TE).gather(1, chosen_TK)
+        return probs_TK if self.config.routing_scale == 1 else probs_TK * self.config.routing_scale
+
+    def _with_losses(
+        self,
+        probs_TK: Tensor,
+        logits_TE: Tensor,
+        counts_E: Tensor,
+        mask_T: Tensor | None,
+        log: bool,
+    ) -> Tensor:
+        """Both losses are means over the real tokens of this rank's batch."""
+        config = self.config
+        if not (config.balance_loss_coeff or config.z_loss_coeff):
+            return probs_TK
+        real_TE = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
+        tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
+        loss = logits_TE.new_zeros(())
+        if config.balance_loss_coeff:
+            mean_shares_E = (self._shares(logits_TE) * real_TE).sum(0) / tokens
+            balance = (mean_shares_E * counts_E).sum() * len(counts_E) / (tokens * config.top_k)
+            loss = loss + config.balance_loss_coeff * balance
+            self.balance_loss = balance.detach() if log else self.balance_loss
+        if config.z_loss_coeff:
+            z = (logits_TE.logsumexp(1, keepdim=True).square() * real_TE).sum() / tokens
+            loss = loss + config.z_loss_coeff * z
+            self.z_loss = z.detach() if log else self.z_loss
+        return WithLoss.apply(probs_TK, loss, lambda: self._loss_scale)

@@ -1,0 +1,42 @@
+"""Choosing experts from scores. A tie goes to the lower id, on every device; NaN ranks first."""
+
+import torch
+from torch import Tensor
+
+
+def top_k(scores: Tensor, k: int) -> Tensor:
+    """[T, k]: the ids of each row's highest scores, best first."""
+    if scores.dtype != torch.float32:
+        return scores.argsort(dim=1, descending=True, stable=True)[:, :k]
+    # topk is several times faster than a sort but breaks ties as it likes, so it gets none: each
+    # key is a score's bits, made to sort as an integer, followed by its id's.
+    bits = (scores.nan_to_num(torch.inf, torch.inf, -torch.inf) + 0.0).view(torch.int32)
+    ordered = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    ids = torch.arange(scores.shape[1], device=scores.device)
+    return torch.add(-ids, ordered, alpha=2**31).topk(k, dim=1).indices
+
+
+def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) -> Tensor:
+    """Only among the groups whose best k // top_groups scores have the highest sums."""
+    grouped = scores.unflatten(1, (num_groups, -1))
+    group_scores = grouped.topk(max(1, k // top_groups), dim=2).values.sum(2)
+    groups = top_k(group_scores, top_groups).sort(dim=1).values
+    members = torch.arange(grouped.shape[2], device=scores.device)
+    candidates = (groups[..., None] * len(members) + members).flatten(1)
+    return candidates.gather(1, top_k(scores.gather(1, candidates), k))
+
+
+def count_routes(expert_ids: Tensor, num_experts: int) -> Tensor:
+    """[num_experts] int64. Ids of -1 are left out."""
+    ids = expert_ids.flatten() + 1
+    return ids.new_zeros(num_experts + 1).index_add_(0, ids, torch.ones_like(ids))[1:]
+
+
+def over_capacity(expert_ids: Tensor, capacity: Tensor) -> Tensor:
+    """[T, K]: the routes that come after `capacity` earlier tokens' routes to the same expert."""
+    sorted_ids, order = expert_ids.flatten().sort(stable=True)
+    places = torch.arange(len(order), device=order.device) - torch.searchsorted(
+        sorted_ids, sorted_ids
+    )
+    late = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, places >= capacity)
+    return late.view(expert_ids.shape) & (expert_ids >= 0)
