@@ -1,0 +1,48 @@
+"""Counting the bytes that tensors hold."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def kept_bytes(function, apart_from):
+    """What autograd saves during a call, not counting the memory of the tensors `apart_from`."""
+    saved = {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function()
+    for tensor in apart_from:
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())
+
+
+class Allocations(TorchDispatchMode):
+    """Follows the tensors made while it is active: their `live` bytes, and the `peak`."""
+
+    def __init__(self):
+        super().__init__()
+        self._sizes = {}
+        self.peak = 0
+
+    @property
+    def live(self):
+        return sum(self._sizes.copy().values())
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        def storages(tree):
+            return [t.untyped_storage() for t in tree_leaves(tree) if isinstance(t, torch.Tensor)]
+
+        given = storages((args, kwargs))
+        result = function(*args, **kwargs or {})
+        for storage in storages(result):
+            if id(storage) not in self._sizes and all(storage is not other for other in given):
+                self._sizes[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._sizes.pop, id(storage))
+        self.peak = max(self.peak, self.live)
+        return result

@@ -1,0 +1,101 @@
+"""Running a test on several real processes, joined by gloo on loopback."""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Forking from a server that has imported torch saves seconds per process.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch.testing", "torch._dynamo", "pytest", "moe_layer"])
+
+
+def _main(rank, size, folder, timeout, module, name, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    try:
+        store = dist.FileStore(f"{folder}/store", size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+        function = getattr(importlib.import_module(module), name)
+        getattr(function, "__wrapped__", function)(**arguments)
+        dist.barrier()
+    except BaseException:
+        Path(folder, f"error{rank}").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=400):
+    """Returns each rank's exit status and traceback. A rank that hangs is killed."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = processes, folder, timeout, function.__module__, function.__name__, arguments or {}
+        workers = [_context.Process(target=_main, args=(r, *shared)) for r in range(processes)]
+        for worker in workers:
+            worker.start()
+        end = time.monotonic() + deadline
+        for worker in workers:
+            worker.join(max(0, end - time.monotonic()))
+        for worker in workers:
+            worker.kill()
+            worker.join()
+        errors = [Path(folder, f"error{rank}") for rank in range(processes)]
+        return [
+            (worker.exitcode, error.read_text() if error.exists() else "")
+            for worker, error in zip(workers, errors, strict=True)
+        ]
+
+
+def on_ranks(*sizes):
+    """Runs the test's body on every rank. Given several sizes, the test takes `size`."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            outcomes = launch(test, arguments.get("size", sizes[0]), arguments)
+            if any(status != 0 for status, _ in outcomes):
+                report = [f"rank {r}: status {s}\n{text}" for r, (s, text) in enumerate(outcomes)]
+                pytest.fail("\n".join(report), pytrace=False)
+
+        return pytest.mark.parametrize("size", sizes)(run) if len(sizes) > 1 else run
+
+    return decorate
+
+
+def world():
+    return dist.group.WORLD
+
+
+def gather(tensor):
+    """Every rank's tensor, as a list."""
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, tensor.detach())
+    return parts
+
+
+class WireTap:
+    """While active, records the bytes that each all-to-all sends to other ranks."""
+
+    def __enter__(self):
+        self.sent = []
+        self._real = dist.all_to_all_single
+
+        def tapped(output, rows, receive_counts, send_counts, group, **options):
+            leaving = sum(send_counts) - send_counts[group.rank()]
+            self.sent.append(leaving * rows.shape[1:].numel() * rows.itemsize)
+            return self._real(output, rows, receive_counts, send_counts, group, **options)
+
+        dist.all_to_all_single = tapped
+        return self
+
+    def __exit__(self, *exception):
+        dist.all_to_all_single = self._real

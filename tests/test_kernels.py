@@ -1,0 +1,155 @@
+"""The int8 recipe, and the native kernels against the reference, bit for bit where they can be."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.oracle import Problem, assert_same_bits, error
+
+from moe_layer.kernels import Activation, Int8Rows, Routes, int8, select
+from moe_layer.kernels.cpu.kernels import CpuKernels
+from moe_layer.kernels.reference import ReferenceKernels
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+REFERENCE = ReferenceKernels()
+
+
+def kernels_of(backend):
+    return select(backend, torch.device("cpu"), torch.float32)
+
+
+def test_the_forced_instruction_set_is_the_one_that_runs(isa):
+    assert kernels_of("cpu").description == f"cpu ({isa})"
+
+
+@pytest.mark.parametrize("depth", [1, 7, 128, 200, 383])
+def test_rotation_is_orthogonal(depth):
+    rotation = int8._hadamard(torch.diag(int8.rotation_factors(depth, torch.device("cpu"))))
+    torch.testing.assert_close(rotation @ rotation.T, torch.eye(depth))
+
+
+def test_rounding_is_symmetric_and_ties_go_to_even(backend):
+    row = torch.tensor([[127, -127, 0.5, 1.5, 2.5, -0.5, -1.5, 126.5]])
+    quantized = kernels_of(backend).quantize(row, rotate=False)
+    assert quantized.values.tolist() == [[127, -127, 0, 2, 2, 0, -2, 126]]
+    assert quantized.scales.tolist() == [1]
+
+
+def test_rotation_tames_outliers_without_making_one_of_the_mean(backend):
+    kernels = kernels_of(backend)
+
+    def loss(rows, rotate):
+        return error(kernels.dequantize(kernels.quantize(rows, rotate), torch.float32), rows)
+
+    spiky, positive = torch.randn(64, 512), torch.randn(64, 512).relu()
+    spiky[:, 3] *= 100
+    assert loss(spiky, True) < loss(spiky, False) / 3
+    assert loss(positive, True) < 0.01
+
+
+@settings(max_examples=40)
+@given(
+    depth=st.integers(1, 400),
+    dtype=st.sampled_from(DTYPES),
+    rotate=st.booleans(),
+    scale=st.sampled_from([1e-30, 1e-4, 1.0, 1e3]),
+)
+def test_native_quantisation_has_the_references_bits(isa, depth, dtype, rotate, scale):
+    rows = (torch.randn(35, depth) * scale).to(dtype)
+    rows[0], rows[1, -1], rows[2, 0] = 0, torch.nan, -torch.inf
+    got, wanted = CpuKernels(isa).quantize(rows, rotate), REFERENCE.quantize(rows, rotate)
+    assert torch.equal(got.values, wanted.values)
+    torch.testing.assert_close(got.scales, wanted.scales, rtol=0, atol=0, equal_nan=True)
+    assert got.scales[:3].isnan().tolist() == [False, True, True]
+    back = CpuKernels(isa).dequantize(got, torch.float32), REFERENCE.dequantize(got, torch.float32)
+    torch.testing.assert_close(*back, rtol=0, atol=0, equal_nan=True)
+
+
+def signs(*shape):
+    return torch.randint(2, shape) * 254 - 127
+
+
+@pytest.mark.parametrize("depth", [1, 5, 64, 1027, int8.MAX_DEPTH])
+@pytest.mark.parametrize("fill", ["plus", "opposed", "signs", "uniform"])
+def test_integer_sums_are_exact(backend, depth, fill):
+    left, right = {
+        "plus": lambda: (torch.full((7, depth), 127), torch.full((9, depth), 127)),
+        "opposed": lambda: (torch.full((7, depth), -127), torch.full((9, depth), 127)),
+        "signs": lambda: (signs(7, depth), signs(9, depth)),
+        "uniform": lambda: (torch.randint(-127, 128, (n, depth)) for n in (7, 9)),
+    }[fill]()
+    right[:, 0] = 127  # so that each scale is 1
+    rows = Int8Rows(left.to(torch.int8), torch.ones(7), rotated=False)
+    got = kernels_of(backend).matmul(rows, right[None].float(), torch.tensor([0, 7]), torch.float32)
+    assert torch.equal(got, (left @ right.T).float())
+
+
+@settings(max_examples=30)
+@given(
+    counts=st.lists(st.sampled_from([0, 1, 5, 6, 13, 40]), min_size=1, max_size=4),
+    depth=st.integers(1, 300),
+    outputs=st.integers(1, 300),
+    dtype=st.sampled_from(DTYPES),
+    rotate=st.booleans(),
+)
+def test_native_int8_matmul_has_the_references_bits(isa, counts, depth, outputs, dtype, rotate):
+    kernels, offsets = CpuKernels(isa), torch.tensor([0, *counts]).cumsum(0)
+    rows = REFERENCE.quantize(torch.randn(sum(counts), depth), rotate)
+    weights = torch.randn(len(counts), outputs, depth).to(dtype)
+    wanted = REFERENCE.matmul(rows, weights, offsets, torch.float32)
+    for form in (weights, kernels.pack(weights, rotate, gated=False)):
+        assert torch.equal(kernels.matmul(rows, form, offsets, torch.float32), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_values_convert_as_torch_converts_them(isa, dtype):
+    kernels = CpuKernels(isa)
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(dtype).view(-1, 64)
+    widened = torch.zeros(every.shape)
+    kernels.sum_rows(every, torch.arange(len(every))[:, None], None, widened)
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    scales = torch.randn(4096) * torch.logspace(-12, 6, 4096)
+    ones = Int8Rows(torch.ones(4096, 19, dtype=torch.int8), scales, rotated=False)
+    assert torch.equal(kernels.dequantize(ones, dtype), scales.to(dtype)[:, None].expand(-1, 19))
+
+
+@pytest.mark.parametrize("name", ["swiglu", "geglu", "gelu", "relu", "relu2"])
+def test_activations_hold_far_from_zero(isa, name):
+    activation = Activation(name)
+    gate = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, -90.0, 90.0, 1e4])])
+    z = torch.stack([gate, torch.full_like(gate, 2.0)][: activation.projections], dim=1)
+    routes, ones = Routes.sort(torch.zeros(len(z), 1, dtype=torch.int64), 1), torch.ones(len(z))
+    arguments = ones[:, None], torch.ones(1, 1, 1), routes, ones, activation, z
+    got, wanted = CpuKernels(isa).down_backward(*arguments), REFERENCE.down_backward(*arguments)
+    torch.testing.assert_close(got, wanted, rtol=1e-5, atol=4e-6)
+
+
+@pytest.mark.parametrize("precision", ["float", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_do_not_depend_on_the_thread_count(isa, set_threads, precision, dtype):
+    problem = Problem.make(150, 330, 270, experts=3, dtype=dtype, bias=True)
+    set_threads(1)
+    wanted = problem.run(precision=precision)
+    for threads in (2, 5):
+        set_threads(threads)
+        assert_same_bits(problem.run(precision=precision), wanted)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "gather", "message"),
+    [
+        ([0, 9], None, "as many rows as the groups"),
+        ([0, 2], [0, 4], "point at rows that exist"),
+        ([0, 2], [-1, 0], "point at rows that exist"),
+        ([1, 4], None, "start at 0"),
+        ([0, 5, 4], None, "never fall"),
+        ([0, 2, 4], None, "match the rows, the groups"),
+    ],
+)
+def test_native_code_checks_what_it_is_given(offsets, gather, message):
+    gather = None if gather is None else torch.tensor(gather)
+    with pytest.raises(ValueError, match=message):
+        kernels_of("cpu").matmul(
+            torch.ones(4, 3), torch.ones(1, 2, 3), torch.tensor(offsets), torch.float32, gather
+        )
