@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from moe_layer import MoEConfig, MoELayer
 from moe_layer.functional import moe
 
 ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
@@ -87,7 +88,7 @@ class Problem:
         ids = torch.rand(tokens, experts, generator=generator).topk(top_k).indices
         return Problem(ids, normal(tokens, hidden), leaves, options)
 
-    def _results(self, function, leaves, dy, frozen=(), **options):
+    def results(self, function, leaves, dy, frozen=(), **options):
         leaves = {n: t.detach().requires_grad_(n not in frozen) for n, t in leaves.items()}
         y = function(expert_ids=self.ids, **leaves, **self.options, **options)
         y.backward(dy)
@@ -96,10 +97,10 @@ class Problem:
     def wanted(self, frozen=()):
         """The output and every gradient, in fp64."""
         leaves = {name: tensor.double() for name, tensor in self.leaves.items()}
-        return self._results(loop_moe, leaves, self.dy.double(), frozen)
+        return self.results(loop_moe, leaves, self.dy.double(), frozen)
 
     def run(self, frozen=(), **options):
-        return self._results(moe, self.leaves, self.dy, frozen, **options)
+        return self.results(moe, self.leaves, self.dy, frozen, **options)
 
     def share(self, rank, token_counts):
         """One rank's problem."""
@@ -124,7 +125,9 @@ def loop_routing(config, logits, bias=None):
     rows = []
     for row in (scores if bias is None else scores + bias).tolist():
         best = max(1, config.top_k // config.top_groups)
-        sums = [sum(sorted(row[g * size : (g + 1) * size])[-best:]) for g in range(config.num_groups)]
+        sums = [
+            sum(sorted(row[g * size : (g + 1) * size])[-best:]) for g in range(config.num_groups)
+        ]
         groups = sorted(range(len(sums)), key=lambda g: -sums[g])[: config.top_groups]
         allowed = [e for e in range(len(row)) if e // size in groups]
         rows.append(sorted(allowed, key=lambda e: -row[e])[: config.top_k])
@@ -153,6 +156,18 @@ def loop_layer(config, state, x):
             out = a1 * x + a2 * v
         y = y + (probs * (ids == first_copy + index)).sum(1, keepdim=True) * out
     return y
+
+
+def small_config(**options):
+    sizes = {"hidden_size": 16, "expert_size": 24, "num_experts": 4, "top_k": 2}
+    return MoEConfig(**sizes | {"precision": "float"} | options)
+
+
+def transparent_layer(group=None, **options):
+    """A layer whose logits are the first E values of each token."""
+    layer = MoELayer(small_config(**options), group)
+    torch.nn.init.eye_(layer.router.weight)
+    return layer
 
 
 def layer_results(layer, x, dy, **arguments):

@@ -56,7 +56,7 @@ def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), 
 
 
 def on_ranks(*sizes):
-    """Runs the test's body on every rank. Given several sizes, the test takes `size`."""
+    """Runs the test's body on every rank. A test that takes `size` gets that many."""
 
     def decorate(test):
         @functools.wraps(test)
@@ -80,6 +80,11 @@ def gather(tensor):
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, tensor.detach())
     return parts
+
+
+def whole(results):
+    """A dict of tensors, each joined with the other ranks'."""
+    return {name: torch.cat(gather(tensor)) for name, tensor in results.items()}
 
 
 class WireTap:
