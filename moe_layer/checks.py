@@ -75,7 +75,9 @@ class Tensors:
             raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
         self._first = first, device = self._first or (name, tensor.device)
         if tensor.device != device:
-            raise ValueError(f"{name} must be on the device of {first}, {device}; got {tensor.device}")
+            raise ValueError(
+                f"{name} must be on the device of {first}, {device}; got {tensor.device}"
+            )
 
         names, shape = axes.split(), list(tensor.shape)
         found = dict(zip(names, shape, strict=False))

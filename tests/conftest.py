@@ -7,7 +7,11 @@ from moe_layer.kernels.cpu.kernels import instruction_sets
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

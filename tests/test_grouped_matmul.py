@@ -27,9 +27,19 @@ def test_gradcheck():
 @pytest.mark.parametrize(("precision", "limit"), [("float", FP32_LIMIT), ("int8", INT8_LIMIT)])
 @pytest.mark.parametrize("counts", [[1, 127, 129, 0], [0, 0, 0, 0]])
 def test_it_matches_the_loop(backend, precision, limit, counts):
-    rows, weights, dy = torch.randn(sum(counts), 130), torch.randn(4, 33, 130), torch.randn(sum(counts), 33)
+    rows, weights, dy = (
+        torch.randn(sum(counts), 130),
+        torch.randn(4, 33, 130),
+        torch.randn(sum(counts), 33),
+    )
     got = results(
-        grouped_matmul, rows, weights, torch.tensor(counts).int(), dy, precision=precision, backend=backend
+        grouped_matmul,
+        rows,
+        weights,
+        torch.tensor(counts).int(),
+        dy,
+        precision=precision,
+        backend=backend,
     )
     assert_within(got, results(loop, rows.double(), weights.double(), counts, dy.double()), limit)
 

@@ -132,7 +132,10 @@ def test_strides_do_not_matter(backend, precision):
     problem.dy = problem.dy[:1].expand(20, -1)
     wanted = problem.run(precision=precision, backend=backend)
     problem.ids = problem.ids.T.contiguous().T
-    for restride in (lambda t: t.mT.contiguous().mT, lambda t: torch.cat([t, t], -1).chunk(2, -1)[1]):
+    for restride in (
+        lambda t: t.mT.contiguous().mT,
+        lambda t: torch.cat([t, t], -1).chunk(2, -1)[1],
+    ):
         problem.leaves = {name: restride(tensor) for name, tensor in problem.leaves.items()}
         assert_within(problem.run(precision=precision, backend=backend), wanted, 1e-6)
 
@@ -210,7 +213,9 @@ def test_gradients_that_nobody_needs_are_not_computed(monkeypatch, trained, prod
     calls = []
     for name in ("gate_up", "matmul_sum", "down_backward", "weight_gradient"):
         real = getattr(CpuKernels, name)
-        monkeypatch.setattr(CpuKernels, name, lambda *a, n=name, f=real: (calls.append(n), f(*a))[1])
+        monkeypatch.setattr(
+            CpuKernels, name, lambda *a, n=name, f=real: (calls.append(n), f(*a))[1]
+        )
     problem = Problem.make()
     frozen = set(problem.leaves) - {trained}
     assert_within(problem.run(frozen, precision="float"), problem.wanted(frozen), FP32_LIMIT)
@@ -221,7 +226,9 @@ def test_backward_can_run_twice_on_a_retained_graph():
     problem = Problem.make()
     leaves = [tensor.requires_grad_() for tensor in problem.leaves.values()]
     y = moe(expert_ids=problem.ids, **problem.leaves)
-    first, second = (torch.autograd.grad(y, leaves, problem.dy, retain_graph=True) for _ in range(2))
+    first, second = (
+        torch.autograd.grad(y, leaves, problem.dy, retain_graph=True) for _ in range(2)
+    )
     assert all(map(torch.equal, first, second))
 
 

@@ -30,7 +30,14 @@ def test_a_worked_example_with_its_gradients(backend):
 
 def test_without_probs_nothing_is_summed():
     rows, indices = token_permute(X, IDS)
-    assert token_unpermute(rows * FACTORS, indices).flatten().tolist() == [1000, 10, 200, 2000, 30, 300]
+    assert token_unpermute(rows * FACTORS, indices).flatten().tolist() == [
+        1000,
+        10,
+        200,
+        2000,
+        30,
+        300,
+    ]
 
 
 def test_a_range_of_rows():
