@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.18...3.30)
 project(moe_layer LANGUAGES NONE)
 
 option(MOE_LAYER_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
-set(MOE_LAYER_EMULATION "" CACHE FILEPATH "For tests: a header that emulates VNNI and BF16")
 
 # Without a usable compiler the package installs anyway, and runs on the reference back end.
 include(CheckLanguage)
@@ -47,9 +46,6 @@ if(MOE_LAYER_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_native PRIVATE ${sanitize} -O1 -g1)
   target_link_options(_native PRIVATE ${sanitize})
-endif()
-if(MOE_LAYER_EMULATION)
-  target_compile_definitions(_native PRIVATE MOE_EMULATED_EXTENSIONS="${MOE_LAYER_EMULATION}")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION moe_layer/kernels/cpu)

@@ -2,6 +2,7 @@
 
 from . import comm, functional, training
 from .config import MoEConfig
+from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
 from .replay import RoutingReplay
 
@@ -13,6 +14,7 @@ __all__ = [
     "MoELayer",
     "RoutingReplay",
     "comm",
+    "describe_backend",
     "functional",
     "training",
 ]

@@ -34,8 +34,7 @@ def describe() -> None:
     for device in filter(None, (torch.device("cpu"), accelerator)):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            kernels = backends.select("auto", device, torch.float32)
-        print(f'backend="auto" on {device.type}: {kernels.description}')
+            print(f'backend="auto" on {device.type}: {backends.describe_backend(device)}')
     print(f"threads: {torch.get_num_threads()}")
     print('strategy="auto" depends on the shape and the group: see `python -m moe_layer plan -h`')
 
@@ -54,9 +53,7 @@ def plan(args: argparse.Namespace) -> None:
         raise ValueError(f"none of {_GROUP_SIZES} divides num_experts; give --ranks")
     machine, link = cost.machine_for(args.device), args.link_gbps * 1e9 / 8
 
-    print(
-        f"Estimates, per rank and step, for even routing on {args.device} at {args.link_gbps:g} Gb/s"
-    )
+    print(f"Estimates per rank and step: even routing, {args.device}, {args.link_gbps:g} Gb/s")
     print(f"{'':51}{'exposed ms':^36}")
     print(
         "ranks  wire MiB  kept MiB  transient MiB  compute ms"

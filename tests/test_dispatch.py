@@ -177,6 +177,19 @@ def test_both_calls_return_before_the_rows_have_arrived():
 
 
 @on_ranks(2)
+def test_combine_does_not_wait_for_a_late_rank_unless_its_form_changes():
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    x, ids = torch.randn(8, 16), torch.tensor([[0, 1]] * 8)
+    arrived = dispatch_v2(x, ids, num_experts=2, group=world()).wait()
+    for step, wire in enumerate(["float", "int8", "int8"]):
+        if rank == 1 and step != 1:
+            store.wait([f"step {step}"])
+        handle = combine_v2(arrived.rows, arrived.plan, torch.ones(8, 2), wire=wire)
+        store.set(f"step {step}", "returned")
+        assert error(handle.wait(), 2 * x) < 0.02
+
+
+@on_ranks(2)
 def test_dropped_reordered_and_twice_waited_handles_corrupt_nothing():
     rank = dist.get_rank()
     x = torch.randn(2, 512, 256)[rank].requires_grad_()

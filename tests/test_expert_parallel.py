@@ -21,6 +21,7 @@ from support.oracle import (
 )
 from support.ranks import WireTap, gather, on_ranks, whole, world
 
+from moe_layer.comm import cost
 from moe_layer.comm.handle import Handle
 from moe_layer.comm.transport import GroupTransport
 from moe_layer.functional import moe
@@ -233,8 +234,12 @@ def test_recompute_keeps_nothing_wide_per_route():
             lambda: moe(expert_ids=own.ids, **leaves, group=world(), **options), leaves.values()
         )
 
+    routes_here = int((torch.cat(gather(own.ids)) // 4 == dist.get_rank()).sum())
     for strategy in STRATEGIES:
-        assert kept(strategy=strategy, recompute=True) < 128 * 200 < kept(strategy=strategy) / 20
+        lean = kept(strategy=strategy, recompute=True)
+        assert lean < 128 * 200
+        # What it drops is z: gate and up, in 16 bits.
+        assert kept(strategy=strategy) - lean == routes_here * 2 * 512 * 2
 
 
 def resident_bytes():
@@ -247,16 +252,18 @@ def test_two_thousand_steps_of_random_routing_leave_memory_flat():
     # Without the collector, a reference cycle counts as a leak.
     gc.disable()
     rank, readings = dist.get_rank(), []
-    for step in range(2000):
+    # The first 800 fill buffers of fixed size in torch and the allocator.
+    for step in range(2800):
         counts = random.Random(step).choices(range(64), k=2)
         problem = Problem.make(sum(counts), 64, 16, seed=step).share(rank, counts)
         problem.run(group=world(), strategy=STRATEGIES[step % 4])
-        if step in (399, 1999):
+        if step in (799, 2799):
+            cost._fastest.cache_clear()  # bounded, but still filling
             readings.append((resident_bytes(), len(gc.get_objects())))
     (early_bytes, early_objects), (late_bytes, late_objects) = readings
-    # One leaked batch per step would be 13 MB.
-    assert late_bytes - early_bytes < 2 << 20
-    assert late_objects - early_objects < 400
+    # One leaked batch per step would be 16 MB.
+    assert late_bytes - early_bytes < 2 << 20, readings
+    assert late_objects - early_objects < 400, readings
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:3])

@@ -30,9 +30,10 @@ def on_rank_1(there, elsewhere):
 
 
 def assert_the_group_still_works():
-    problem, rank = Problem.make(16), dist.get_rank()
-    got = problem.share(rank, [8, 8]).run(group=world(), precision="float")
-    assert_within(got, share_of(problem.wanted(), rank, [8, 8]), FP32_LIMIT)
+    rank, counts = dist.get_rank(), [8] * dist.get_world_size()
+    problem = Problem.make(sum(counts))
+    got = problem.share(rank, counts).run(group=world(), precision="float")
+    assert_within(got, share_of(problem.wanted(), rank, counts), FP32_LIMIT)
 
 
 @on_ranks(2)
@@ -73,7 +74,9 @@ def test_a_layer_names_itself_and_the_rank_at_fault():
     gradients_off = pytest.raises(ValueError, match="rank 1 runs with gradients disabled")
     with gradients_off, torch.set_grad_enabled(on_rank_1(False, True)):
         layer(x)
-    with pytest.raises(ValueError, match=r"num_experts.*5.*2"):
+    with pytest.raises(
+        ValueError, match="num_experts must be divisible by the group's size, 2; got 5"
+    ):
         MoELayer(small_config(num_experts=5), world())
     assert_the_group_still_works()
 
@@ -88,16 +91,20 @@ def test_a_fault_in_dispatch_or_combine_raises_on_all():
         dispatch_v2(x, ids, wire=on_rank_1("int8", "float"), **options)
     arrived = dispatch_v2(x, ids, **options).wait()
     good = {"rows": arrived.rows, "plan": arrived.plan, "probs": probs, "wire": "int8"}
-    for change, message in [
+    faults = [
         ({"rows": arrived.rows[1:]}, "on rank 1: rows"),
         ({"probs": probs[:, :1]}, "on rank 1: probs"),
         ({"shared_output": x[1:]}, "on rank 1: shared_output"),
         ({"wire": "int4"}, "on rank 1: wire"),
         ({"wire": "float"}, "rank 1 has wire=float"),
         ({"probs": None}, "rank 1 has probs=False"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            combine_v2(**good | on_rank_1(change, {})).wait()
+    ]
+    # Before and after the ranks have once agreed on the good call's form.
+    for _ in range(2):
+        for change, message in faults:
+            with pytest.raises(ValueError, match=message):
+                combine_v2(**good | on_rank_1(change, {})).wait()
+        assert error(combine_v2(**good).wait(), x * probs.sum(1, keepdim=True)) < 0.02
     assert_the_group_still_works()
 
 
@@ -152,8 +159,8 @@ def test_a_lost_rank_ends_the_others_naming_layer_and_phase(scenario, size, phas
     assert how != "stalls" or "Timed out" in reports
 
 
-@on_ranks(2)
-def test_a_near_tie_that_flips_in_recomputation_is_consistent_or_raises_or_is_replayed():
+@on_ranks(2, 4)
+def test_a_near_tie_that_flips_in_recomputation_is_consistent_or_raises_or_is_replayed(size):
     def step(strategy, reentrant, replay):
         """On rank 1, a token's second expert is 1 in the first pass and 2 in the second."""
         torch.manual_seed(0)
@@ -176,6 +183,9 @@ def test_a_near_tie_that_flips_in_recomputation_is_consistent_or_raises_or_is_re
         assert step(strategy, True, contextlib.nullcontext()) == [on_rank_1(False, True), True]
         for reentrant in (True, False):
             assert step(strategy, reentrant, RoutingReplay()) == [True, on_rank_1(False, True)]
-        with pytest.raises(RuntimeError, match="rank 1 chose other experts"):
+        # Where the flip changes what a rank keeps, torch notices first.
+        ours, torchs = "rank 1 chose other experts", "torch.utils.checkpoint: "
+        untouched = dist.get_rank() == 3
+        with pytest.raises(RuntimeError, match=ours if untouched else f"{ours}|{torchs}"):
             step(strategy, False, contextlib.nullcontext())
     assert_the_group_still_works()

@@ -208,5 +208,5 @@ def test_replay_refuses_another_batch_size():
     layer, replay = MoELayer(small_config()), RoutingReplay()
     with replay:
         layer(torch.randn(8, 16))
-    with pytest.raises((ValueError, RuntimeError), match="(?i)replay"), replay:
+    with pytest.raises(ValueError, match="RoutingReplay"), replay:
         layer(torch.randn(7, 16))

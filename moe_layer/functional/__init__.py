@@ -1,7 +1,8 @@
 """The public operators. All are differentiable."""
 
 from ..comm.handle import Handle
-from ._dispatch import Dispatched, DispatchPlan, combine_v2, dispatch_v2
+from ._combine import combine_v2
+from ._dispatch import Dispatched, DispatchPlan, dispatch_v2
 from ._grouped_matmul import grouped_matmul
 from ._moe import moe
 from ._permute import token_permute, token_unpermute

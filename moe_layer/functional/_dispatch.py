@@ -1,4 +1,4 @@
-"""dispatch_v2 and combine_v2: the two halves of `moe`'s exchange, for callers' own experts."""
+"""dispatch_v2: the way out of `moe`'s exchange, for callers' own experts."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,13 +10,13 @@ from torch import Tensor
 from .. import checks
 from ..autograd import split
 from ..autograd.exchange import Exchange
-from ..autograd.permute import Permute, Unpermute
+from ..autograd.permute import Permute
 from ..comm.handle import Handle, then
-from ..comm.header import exchange_fault, exchange_headers, sharing_faults
-from ..comm.plan import Needs, Plan, agree, announce, joint_needs, way_back
+from ..comm.header import sharing_faults
+from ..comm.plan import Needs, Plan, agree
 from ..comm.transport import GroupTransport
-from ..kernels import Backend, Kernels, Routes, select, sum_dtype
-from ._special_experts import Constants, ExpertCounts
+from ..kernels import Backend, Kernels, Routes, select
+from ._special_experts import ExpertCounts
 
 Wire = Literal["float", "int8"]
 
@@ -154,102 +154,3 @@ def _active_ids(
         expert_ids = expert_ids.where(mask[:, None] if per_token else mask, -1)
     checks.ids_in_range("expert_ids", expert_ids, sum(counts))
     return expert_ids
-
-
-def combine_v2(
-    rows: Tensor,
-    plan: DispatchPlan,
-    probs: Tensor | None = None,
-    *,
-    wire: Wire = "float",
-    shared_output: Tensor | None = None,
-    constants: Constants | None = None,
-) -> Handle[Tensor]:
-    """Starts sending the experts' outputs back to their tokens. Waiting gives [T, H].
-
-    It blocks nowhere, so a fault on any rank is raised by `wait()` on the others.
-
-    Args:
-        rows: [R, H], in the order and dtype of the dispatched rows.
-        probs: [T, K] weights. Rows then return one per route, and are summed in k order on the
-            token's rank. Without them a token's rows are simply summed, first on the experts' rank;
-            special experts are then weighted by the dispatched probs, if there were any.
-        wire: "int8" rounds the returning rows; gradients pass through.
-        shared_output: [T, H], added unweighted.
-        constants: (alpha_1, alpha_2, v), each [constant_experts, H]. Constant expert c gives
-            alpha_1[c] * x + alpha_2[c] * v[c].
-    """
-    if not isinstance(plan, DispatchPlan):
-        raise TypeError(f"plan must be the `.plan` of a finished dispatch, got {type(plan)}")
-    transport, kernels, counts, x = plan._transport, plan._kernels, plan._counts, plan._x
-    per_route, wide = probs is not None, sum_dtype(x.dtype)
-    settings = {"operator": "combine_v2", "probs": per_route, "wire": wire}
-    try:
-        _check_combine(rows, plan, probs, wire, shared_output, constants)
-        failed = False
-        numbers = [[announce(Needs.of(rows=rows))]] * transport.size
-        header = exchange_headers(transport, settings, numbers, "forward combine")
-    except (TypeError, ValueError) as fault:
-        if transport.size == 1:
-            raise
-        # The other ranks do not wait for headers before they send, and expect rows in any case.
-        failed, header = True, exchange_fault(transport, fault, "forward combine")
-        rows = x.new_zeros(len(plan._routes), x.shape[1])
-
-    way = way_back(plan._plan, plan._routes, counts.routed_ids(plan._expert_ids), per_route)
-    exchange = Exchange(
-        transport,
-        kernels,
-        way.send_counts,
-        way.receive_counts,
-        plan._plan.fingerprints,
-        ("forward combine", "backward dispatch"),
-        wire == "int8",
-        plan._rotate,
-        returned=[True],
-    )
-    after = plan._link if plan._link.requires_grad else split.anchor(x.device, True)
-    returning = split.start(exchange, after, [Unpermute.apply(kernels, rows, way.leaving, None)])
-
-    def finish() -> Tensor:
-        needs = joint_needs(transport.name, [row[0] for row in header.wait()]) | plan._plan.needs
-        with torch.set_grad_enabled(bool(needs) and torch.is_grad_enabled()):
-            _, answers = returning.wait()
-        weights = None if probs is None else probs.to(wide)
-        y = Unpermute.apply(kernels, answers, way.arriving, weights)
-        if counts.copy or counts.constant:
-            ids = plan._expert_ids
-            if weights is None:
-                weights = (torch.ones_like(ids) if plan._probs is None else plan._probs).to(wide)
-            y = y + counts.special_output(x, ids, weights, constants)
-        return (y if shared_output is None else y + shared_output).to(x.dtype)
-
-    handle = Handle(finish)
-    if failed:
-        handle.wait()
-    return handle
-
-
-def _check_combine(
-    rows: Tensor,
-    plan: DispatchPlan,
-    probs: Tensor | None,
-    wire: Wire,
-    shared_output: Tensor | None,
-    constants: Constants | None,
-) -> None:
-    checks.choice("wire", wire, Wire)
-    check = checks.Tensors(
-        rows=len(plan._routes), hidden_size=plan._x.shape[1], constant_experts=plan._counts.constant
-    )
-    check("expert_ids", plan._expert_ids, "tokens top_k", checks.INTEGERS)
-    check("rows", rows, "rows hidden_size", [plan._x.dtype])
-    if probs is not None:
-        check("probs", probs, "tokens top_k")
-    if shared_output is not None:
-        check("shared_output", shared_output, "tokens hidden_size")
-    if plan._counts.constant or constants is not None:
-        if not isinstance(constants, tuple | list) or len(constants) != 3:
-            raise TypeError("constants must be (alpha_1, alpha_2, v) for the constant experts")
-        for name, tensor in zip(("alpha_1", "alpha_2", "v"), constants, strict=True):
-            check(f"constants' {name}", tensor, "constant_experts hidden_size")

@@ -59,3 +59,8 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernel
         raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
     _warn_once(obstacle)
     return ReferenceKernels()
+
+
+def describe_backend(device: torch.device | str = "cpu") -> str:
+    """The back end that "auto" picks on a device, with its instruction set: "cpu (avx2)"."""
+    return select("auto", torch.device(device), torch.float32).description

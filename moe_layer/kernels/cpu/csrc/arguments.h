@@ -105,7 +105,11 @@ inline Matrix stacked_of(const Array& array, const char* name) {
   const Dtype dtype = dtype_of(array, name);
   require(dtype != Dtype::i8, name, "be floating");
   const Index columns = array.shape(2), item = array.itemsize();
-  return {static_cast<char*>(array.data()), dtype, Index(array.size()) / columns, columns, item,
+  return {static_cast<char*>(array.data()),
+          dtype,
+          Index(array.size()) / columns,
+          columns,
+          item,
           columns * item};
 }
 

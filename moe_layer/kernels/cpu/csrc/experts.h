@@ -127,7 +127,8 @@ void down_backward(const Indexed& dy, const Weights& weights, const Groups& grou
   });
   for (Index row = 0; row < groups.rows(); ++row) {
     dprobs[row] = 0;
-    for (Index band = 0; band < bands; ++band) dprobs[row] += band_dprobs.data()[row * bands + band];
+    for (Index band = 0; band < bands; ++band)
+      dprobs[row] += band_dprobs.data()[row * bands + band];
   }
 }
 

@@ -24,12 +24,8 @@ std::vector<InstructionSet> instruction_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#ifdef MOE_EMULATED_EXTENSIONS
-  const bool has_vnni = true, has_bf16 = true;
-#else
   const bool has_vnni = __builtin_cpu_supports("avx512vnni");
   const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
-#endif
   if (has_avx512 && has_vnni && has_bf16) sets.push_back({"avx512_bf16", &avx512_bf16});
   if (has_avx512 && has_vnni) sets.push_back({"avx512_vnni", &avx512_vnni});
   if (has_avx512) sets.push_back({"avx512", &avx512});
@@ -166,6 +162,8 @@ void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms, 
 NB_MODULE(_native, module) {
   using namespace moe;
   using namespace nb::literals;
+  // Kernel tables are cached for the life of the process, which is no leak.
+  nb::set_leak_warnings(false);
 
   nb::enum_<Function>(module, "Function")
       .value("silu", Function::silu)

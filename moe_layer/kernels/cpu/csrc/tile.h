@@ -98,7 +98,8 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
     }
     do {
       Words columns[kTileVectors];
-      MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = read<Words>(panel + v * kLanes);
+      MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] =
+          read<Words>(panel + v * kLanes);
       MOE_UNROLL for (int r = 0; r < kRows; ++r) {
         const Words row = Words{} + read<Word>(words[r] + step);
         MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {

@@ -32,8 +32,8 @@ class OuterProductWorker {
       const Matrix& right = terms_->right.matrix;
       const Index skip = block.column * right.item_bytes;
       pack_down_rows<Product>(
-          right.dtype, [&](Index k) { return pairs_[k].right + skip; }, depth,
-          store_.count(block), block, words);
+          right.dtype, [&](Index k) { return pairs_[k].right + skip; }, depth, store_.count(block),
+          block, words);
 
       const Index done = block.first_step + block.steps;
       const Block next = done < steps ? block_at(block.column, done, steps)
@@ -42,7 +42,8 @@ class OuterProductWorker {
       for (Index k = next.first_step * Product::kPerWord; next.width && k < last; ++k)
         sweeper_.upcoming.add(pairs_[k].right + next.column * right.item_bytes,
                               next.width * right.item_bytes);
-      sweeper_.sweep(row_at, first_row, first_row + outputs, block, {words, nullptr}, steps, store_);
+      sweeper_.sweep(row_at, first_row, first_row + outputs, block, {words, nullptr}, steps,
+                     store_);
       block = next;
     }
   }

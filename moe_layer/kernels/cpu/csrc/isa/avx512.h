@@ -15,10 +15,6 @@ constexpr bool kInt8Saturates = !MOE_VNNI;
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 // The dot products are assembly, because with intrinsics compilers copy and spill accumulators.
-// A build for testing may bring its own, to run these paths on a CPU that lacks them.
-#ifdef MOE_EMULATED_EXTENSIONS
-#include MOE_EMULATED_EXTENSIONS
-#else
 MOE_INLINE Words vpdpbusd(Words sums, Words a, Words b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
@@ -34,7 +30,6 @@ MOE_INLINE __m256i vcvtneps2bf16(Floats values) {
   asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));
   return rounded;
 }
-#endif
 
 MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) {
   if constexpr (MOE_VNNI) return vpdpbusd(sums, unsigned_bytes, signed_bytes);

@@ -48,7 +48,9 @@ MOE_INLINE void store(F16* to, Floats values) {
   const Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   const Words subnormal = (Words)((Floats)bits + 0.5f) - 0x3f000000;
   const Words special = (Words)(bits > 0x7f800000) & 0x200;
-  narrow(to, sign | (bits >= 143u << 23 ? special | 0x7c00 : bits < 113u << 23 ? subnormal : normal));
+  narrow(to, sign | (bits >= 143u << 23  ? special | 0x7c00
+                     : bits < 113u << 23 ? subnormal
+                                         : normal));
 }
 
 // Rounds four vectors of values within +-127, ties to even, to consecutive signed bytes.

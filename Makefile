@@ -1,0 +1,62 @@
+# Each target builds .venv first if it has to. TRAIN_ARGS, TEST_ARGS and BENCH_ARGS are passed on.
+PYTHON ?= python3
+RANKS ?= 2
+BIN := .venv/bin
+TORCH := torch==2.13.0
+CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
+# Keeps freed memory in the process, for us and for the peers: fresh pages cost about 1 ms per MiB.
+WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
+
+.PHONY: train test lint sanitize bench bench-strategies bench-overlap bench-accuracy clean
+
+train: .venv/examples.installed
+	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
+	  $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
+	  examples/train.py $(TRAIN_ARGS)
+
+test: .venv/all.installed
+	$(BIN)/pytest $(TEST_ARGS)
+
+lint: .venv/all.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+
+# Tests a second copy of the package, whose native code has AddressSanitizer and UBSan built in.
+sanitize: .venv/all.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized \
+	  --config-settings cmake.define.MOE_LAYER_SANITIZE=ON --config-settings install.strip=false .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized \
+	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py
+
+bench: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
+
+bench-strategies: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.strategies $(BENCH_ARGS)
+
+bench-overlap: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.overlap $(BENCH_ARGS)
+
+bench-accuracy: .venv/examples.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.accuracy $(BENCH_ARGS)
+
+clean:
+	rm -rf .venv build dist
+
+# The tested torch goes in first, so that no other requirement picks another.
+.venv/torch.installed:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+.venv/examples.installed: .venv/torch.installed pyproject.toml CMakeLists.txt $(CSRC)
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
+	touch $@
+
+.venv/all.installed: .venv/torch.installed pyproject.toml CMakeLists.txt $(CSRC)
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples,mpi,bench,test,lint]'
+	touch .venv/examples.installed $@

@@ -1,0 +1,66 @@
+"""The text to train on, as bytes."""
+
+import codecs
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_VALIDATION_PARTS = 10
+
+
+class Corpus(NamedTuple):
+    """uint8. Validation is the last tenth of the text."""
+
+    training: Tensor
+    validation: Tensor
+
+
+def read_text(path: Path | None) -> bytes:
+    """A file with a byte-order mark becomes UTF-8, and line ends become "\\n"."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics[name] for name in sorted(topics)).encode()
+    try:
+        text = path.read_bytes()
+        if encoding := next((name for mark, name in _MARKS.items() if text.startswith(mark)), None):
+            text = text.decode(encoding).encode()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    if b"\0" in text:
+        raise ValueError(f"{path} holds zero bytes, so it is not plain text; save it as UTF-8")
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def load(path: Path | None, window: int) -> Corpus:
+    text, needed = read_text(path), _VALIDATION_PARTS * window
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    if len(text) < needed:
+        raise ValueError(f"{path} is too short: it has {len(text)} bytes and needs {needed}")
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    cut = len(data) - len(data) // _VALIDATION_PARTS
+    return Corpus(data[:cut], data[cut:])
+
+
+def random_windows(data: Tensor, count: int, window: int, generator: torch.Generator) -> Tensor:
+    starts = torch.randint(len(data) - window + 1, (count,), generator=generator)
+    return data.unfold(0, window, 1)[starts].long()
+
+
+def spread_windows(data: Tensor, most: int, window: int) -> Tensor:
+    """Up to `most` windows, evenly spread, that predict no byte twice."""
+    windows = data.unfold(0, window, window - 1)
+    return windows[:: -(-len(windows) // most)].long()

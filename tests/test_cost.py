@@ -1,0 +1,61 @@
+"""The cost model behind strategy="auto"."""
+
+import logging
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import Problem
+from support.ranks import WireTap, gather, on_ranks, world
+
+from moe_layer.autograd.sizes import sizes_of
+from moe_layer.comm import cost
+
+CPU = cost.MACHINES["cpu"]
+
+
+def fine(tokens=1024, ranks=2):
+    sizes = sizes_of(1024, 512, 2, 32 // ranks, 8, torch.bfloat16, True)
+    return sizes, cost.even_traffic(tokens, 32, 8, ranks)
+
+
+@on_ranks(4)
+def test_predicted_wire_bytes_are_those_sent():
+    problem = Problem.make(4096, 256, 8, experts=16, top_k=3, dtype=torch.bfloat16)
+    for int8 in (False, True):
+        with WireTap() as tap:
+            own = problem.share(dist.get_rank(), [1024] * 4)
+            own.run(group=world(), precision="int8" if int8 else "float")
+        sizes = sizes_of(256, 8, 2, 4, 3, torch.bfloat16, int8)
+        predicted = cost.wire_bytes(sizes, cost.even_traffic(1024, 16, 3, 4))
+        assert sum(gather(torch.tensor(sum(tap.sent)))) / 4 == pytest.approx(predicted, rel=0.02)
+
+
+@on_ranks(2)
+def test_ranks_with_very_different_batches_pick_alike_and_can_say_why():
+    reasons, log = [], logging.getLogger("moe_layer")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(lambda record: reasons.append(record.getMessage()))
+    Problem.make(2049, 256, 512).share(dist.get_rank(), [2048, 1]).run(group=world())
+    everyone = [None, None]
+    dist.all_gather_object(everyone, reasons)
+    assert everyone[0] == everyone[1]
+    assert len(reasons) == 1
+    assert ", because " in reasons[0]
+
+
+def test_the_blocking_schedule_exposes_the_whole_wire_time():
+    sizes, traffic = fine()
+    exposed = cost.estimate(cost.Choice("alltoall"), sizes, traffic, CPU, 1e8).exposed
+    assert exposed == pytest.approx(cost.wire_bytes(sizes, traffic) / 1e8)
+    assert cost.estimate(cost.Choice("fused", 3), sizes, traffic, CPU, math.inf).exposed == 0
+
+
+def test_auto_overlaps_a_training_batch_but_not_a_few_tokens():
+    def pick(**load):
+        return cost.choose("auto", *fine(**load), CPU, 1 << 32)[0].strategy
+
+    assert pick(tokens=1024) != "alltoall"
+    assert pick(tokens=16) == "alltoall"
+    assert pick(tokens=4096, ranks=32) == "fused"

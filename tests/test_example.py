@@ -1,0 +1,74 @@
+"""examples/train.py, run as a program."""
+
+import json
+import re
+import sys
+
+import pytest
+from support.commands import PYTHON, ROOT, mpiexec, run, torchrun
+
+sys.path.append(str(ROOT / "examples"))
+import corpus
+
+TRAIN = ROOT / "examples" / "train.py"
+TEXT = "The naïve café's menu\nlists crêpes.\n" * 40
+
+
+def train(launcher, out, *arguments):
+    done = run(*launcher, TRAIN, "--out", out, *arguments)
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return done, metrics, float(re.search(r"validation loss: (\S+)", done.stdout)[1])
+
+
+def test_two_ranks_learn_english_in_200_steps(tmp_path):
+    done, metrics, validation_loss = train(torchrun(2), tmp_path, "--steps", 200)
+    assert [row["step"] for row in metrics] == list(range(1, 201))
+    assert all(row["tokens_per_second"] > 0 for row in metrics)
+    assert metrics[0]["loss"] > 5
+    assert max(validation_loss, metrics[-1]["loss"]) < 2.3
+    assert "back end: cpu (" in done.stdout
+    assert "200/200" in done.stderr
+    assert len(done.stdout.partition("sample:\n")[2]) > 100
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_launcher_layout_and_strategy_leave_the_losses_alone(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    shared = "--steps", 4, "--precision", "float", "--data", tmp_path / "text"
+    _, sharded, first = train(mpiexec(2), tmp_path / "a", *shared, "--strategy", "fused")
+    _, replicated, second = train(torchrun(2), tmp_path / "b", *shared, "--ep", 1)
+    losses = [[row["loss"] for row in metrics] for metrics in (sharded, replicated)]
+    assert [*losses[0], first] == pytest.approx([*losses[1], second], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"", "is empty"), (b"abc", "too short")]
+)
+def test_bad_data_gets_one_line(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    arguments = "--data", tmp_path / "text", "--out", tmp_path / "out"
+    (line,) = run(*PYTHON, TRAIN, *arguments, status=1).stderr.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_fault_on_one_rank_is_told_once_and_ends_all(tmp_path):
+    (tmp_path / "file").touch()
+    done = run(*torchrun(2), TRAIN, "--out", tmp_path / "file", status=1)
+    assert done.stderr.count("error: cannot write to") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_give_the_same_bytes(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert corpus.read_text(tmp_path / "text") == TEXT.encode()
+
+
+def test_what_is_not_text_is_refused(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-16-le")
+    with pytest.raises(ValueError, match="not plain text"):
+        corpus.read_text(tmp_path / "text")
+    with pytest.raises(ValueError, match="Is a directory"):
+        corpus.read_text(tmp_path)

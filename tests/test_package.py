@@ -1,0 +1,65 @@
+"""Importing, falling back, and `python -m moe_layer`."""
+
+import pytest
+from support.commands import PYTHON, run
+
+import moe_layer
+
+WITHOUT_NATIVE_CODE = """
+import sys, warnings, pytest, torch
+sys.modules["moe_layer.kernels.cpu._native"] = None
+from moe_layer import MoEConfig, MoELayer
+
+warnings.simplefilter("always")
+for _ in range(2):
+    layer = MoELayer(MoEConfig(16, 24, 4, 2))
+    layer(torch.randn(8, 16)).sum().backward()
+    assert layer.experts.down_proj.grad.any()
+with pytest.raises(RuntimeError, match="backend='cpu' cannot run: the native CPU kernels"):
+    MoELayer(MoEConfig(16, 24, 4, 2, backend="cpu"))(torch.randn(8, 16))
+"""
+
+
+def test_importing_loads_no_optional_package():
+    code = "import sys, moe_layer; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = set(run(*PYTHON, "-c", code).stdout.split())
+    assert "moe_layer" in loaded
+    assert not loaded & {"megatron", "transformers", "triton", "torch_npu", "mpi4py", "apex"}
+
+
+def test_without_native_code_auto_falls_back_with_one_warning():
+    stderr = run(*PYTHON, "-c", WITHOUT_NATIVE_CODE).stderr
+    assert stderr.count("moe_layer is using its slow reference back end") == 1
+
+
+def test_the_command_says_what_runs_here():
+    done = run(*PYTHON, "-m", "moe_layer", MOE_LAYER_CPU_ISA="portable")
+    assert f"moe_layer {moe_layer.__version__}, torch " in done.stdout
+    assert 'backend="auto" on cpu: cpu (portable)' in done.stdout
+
+
+def plan(*arguments):
+    title, _, _, *rows = run(*PYTHON, "-m", "moe_layer", "plan", *arguments).stdout.splitlines()
+    assert title.startswith("Estimates")
+    return [[float(word) for word in row.split()[:9]] for row in rows]
+
+
+def test_plan_covers_8_to_256_ranks_and_follows_the_link():
+    fast, slow = plan(), plan("--link-gbps", 100)
+    assert [row[0] for row in fast] == [8, 16, 32, 64, 128, 256]
+    for (*_, alltoall, mc2, fused, auto), slower in zip(fast, slow, strict=True):
+        assert max(mc2, fused, auto) <= alltoall
+        assert slower[5] == pytest.approx(4 * alltoall, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ranks", 7], "divisible by the group's size, 7"),
+        (["--link-gbps", 0], "--link-gbps"),
+        (["--top-k", 300], "top_k"),
+    ],
+)
+def test_plan_refuses_bad_numbers_in_one_line(arguments, message):
+    (line,) = run(*PYTHON, "-m", "moe_layer", "plan", *arguments, status=2).stderr.splitlines()
+    assert message in line
