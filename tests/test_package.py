@@ -29,7 +29,7 @@ def test_importing_loads_no_optional_package():
 
 def test_without_native_code_auto_falls_back_with_one_warning():
     stderr = run(*PYTHON, "-c", WITHOUT_NATIVE_CODE).stderr
-    assert stderr.count("moe_layer is using its slow reference back end") == 1
+    assert stderr.count("UserWarning: moe_layer is using its slow reference back end") == 1
 
 
 def test_the_command_says_what_runs_here():

@@ -1,0 +1,64 @@
+"""Checking and timing candidates side by side."""
+
+import platform
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import moe_layer
+
+Key = TypeVar("Key", bound=Hashable)
+FORWARD, STEP = 0, 1
+_ERROR_LIMIT = 0.035
+_RESULTS = "output", "input gradient", "router gradient", "gate_up gradient", "down gradient"
+
+
+def conditions() -> str:
+    cpu, info = platform.processor(), Path("/proc/cpuinfo")
+    if info.exists():
+        pairs = (line.partition(":") for line in info.read_text().splitlines())
+        facts = {key.strip(): value.strip() for key, _, value in pairs}
+        if "model name" in facts:
+            cpu = f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    packages = (f"{p} {metadata.version(p)}" for p in ("torch", "megatron-core", "transformers"))
+    return f"{cpu}; back end {moe_layer.describe_backend()}; {', '.join(packages)}"
+
+
+def check(name: str, got: Sequence[Tensor], wanted: Sequence[Tensor], is_peer: bool) -> float:
+    """Returns the worst relative L2 error. A peer's 16-bit logits send a few tokens to other
+    experts, so a peer is judged by its median token."""
+    errors = {}
+    for what, mine, right in list(zip(_RESULTS, got, wanted, strict=True))[
+        : 2 if is_peer else None
+    ]:
+        difference = mine.float() - right
+        rows = difference.norm(dim=1) / right.norm(dim=1)
+        errors[what] = float(rows.median() if is_peer else difference.norm() / right.norm())
+        if not errors[what] < _ERROR_LIMIT:
+            raise AssertionError(f"{name}: the {what} is off by {errors[what]:.1%}")
+    return max(errors.values())
+
+
+def interleave(
+    steps: Mapping[Key, Callable[[], tuple[float, float]]], rounds: int
+) -> dict[Key, Tensor]:
+    """Seconds [rounds, 2] of forward and of the step, on the slowest rank. Each round runs every
+    candidate once, in a new order; one more round warms up first."""
+    keys, order = list(steps), random.Random(0)
+    seconds = torch.empty(len(keys), rounds + 1, 2, dtype=torch.float64)
+    for turn in range(rounds + 1):
+        for index in order.sample(range(len(keys)), len(keys)):
+            dist.barrier()
+            seconds[index, turn] = torch.tensor(steps[keys[index]]())
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return dict(zip(keys, seconds[:, 1:], strict=True))
+
+
+def median(values: Tensor) -> float:
+    return float(values.quantile(0.5))
