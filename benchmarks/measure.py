@@ -25,7 +25,8 @@ def conditions() -> str:
         pairs = (line.partition(":") for line in info.read_text().splitlines())
         facts = {key.strip(): value.strip() for key, _, value in pairs}
         if "model name" in facts:
-            cpu = f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+            model = f"family {facts.get('cpu family')}, model {facts.get('model')}"
+            cpu = f"{facts['model name']} ({model})"
     packages = (f"{p} {metadata.version(p)}" for p in ("torch", "megatron-core", "transformers"))
     return f"{cpu}; back end {moe_layer.describe_backend()}; {', '.join(packages)}"
 

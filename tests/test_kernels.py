@@ -84,6 +84,17 @@ def test_integer_sums_are_exact(backend, depth, fill):
     assert torch.equal(got, (left @ right.T).float())
 
 
+def test_integer_sums_are_exact_around_the_limits_of_sixteen_bits(isa):
+    """Each row has one pattern for the four bytes whose products AVX2 adds before widening."""
+    values = torch.tensor([-127, -66, -65, -64, -63, -2, 0, 1, 63, 64, 65, 66, 127])
+    left = torch.cartesian_prod(*[values] * 4)[:, [0, 1, 0, 1, 2, 3, 2, 3]]
+    right = torch.cartesian_prod(*[torch.tensor([-127, 127])] * 4)[:, [0, 1, 0, 1, 2, 3, 2, 3]]
+    rows = Int8Rows(left.to(torch.int8), torch.ones(len(left)), rotated=False)
+    offsets = torch.tensor([0, len(left)])
+    got = CpuKernels(isa).matmul(rows, right[None].float(), offsets, torch.float32)
+    assert torch.equal(got, (left @ right.T).float())
+
+
 @settings(max_examples=30)
 @given(
     counts=st.lists(st.sampled_from([0, 1, 5, 6, 13, 40]), min_size=1, max_size=4),

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <new>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "api.h"
@@ -51,6 +52,14 @@ MOE_INLINE void write(void* to, From value) {
 }
 
 MOE_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Keeps the compiler from moving the value's computation past that of the next such value.
+MOE_INLINE Floats in_order(Floats value) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
 
 // The high half of each word is the nearest bf16, ties to even. NaN stays NaN.
 MOE_INLINE Words round_to_bf16(Floats values) {

@@ -35,6 +35,7 @@ class Sweeper {
     float* const sums = sums_.reserve((at_once ? kRows : last - first) * block.width);
     const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
     auto ahead = upcoming.begin();
+    const Index turns = block.steps / kStepsPerTurn<Product>;
 
     for (Index row = first; row < last; row += kRows) {
       const Index count = smaller(kRows, last - row);
@@ -44,13 +45,14 @@ class Sweeper {
       chunks_.clear();
       for (Index r = 0; finishes && r < count; ++r) epilogue.list(block, row + r, chunks_);
       for (Index next = row + kRows; next < smaller(last, row + 2 * kRows); ++next)
-        chunks_.add(row_at(next).words + block.first_step, block.steps * sizeof(Word));
+        chunks_.add(row_at(next).words + block.first_step,
+                    turns * kWordsPerTurn<Product> * sizeof(Word));
       const Index taken = smaller(share, upcoming.end() - ahead);
       chunks_.insert(chunks_.end(), ahead, ahead + taken);
       ahead += taken;
-      const Index all_steps = block.steps * (block.width / kPanelWidth);
+      const Index all_turns = turns * (block.width / kPanelWidth);
       Prefetches prefetches{chunks_.data(), chunks_.data() + chunks_.size(),
-                            larger(1, all_steps / larger(1, chunks_.size()))};
+                            larger(1, all_turns / larger(1, chunks_.size()))};
 
       float* const out = at_once ? sums : sums + (row - first) * block.width;
       for (Index column = 0; column < block.width; column += kPanelWidth) {

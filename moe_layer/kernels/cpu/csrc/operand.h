@@ -48,21 +48,25 @@ class Operand {
 };
 
 // Without VNNI, the fastest int8 instruction adds two products of an unsigned and a signed byte in
-// 16 bits, and saturates. It cannot while the two signed bytes sum to at most 128 in size. So the
-// few words that break this (3% of a rotated row) are halved, and the rest is added afterwards.
+// 16 bits, and saturates. It cannot while the two signed bytes sum to at most 128 in size. A pair
+// of steps adds four products of weights within +-127, which fit while the four bytes' sizes sum to
+// at most 258. The few words that break either rule (about 5% of a rotated row) are halved, and the
+// rest is added afterwards.
 template <>
 class Operand<Int8Product> {
  public:
   Operand(const Matrix& matrix, int threads)
-      : stride_(padded_stride(divide_up(matrix.columns, 4))),
+      : steps_(divide_up(matrix.columns, 4)),
+        stride_(padded_stride(round_up(steps_, kLanes) / kSteps * kWordsPerTurn<Int8Product>)),
         words_(matrix.rows * stride_),
         rows_(matrix.rows),
         remainders_(divide_up(matrix.rows, kRowsPerTask)) {
     share_rows(matrix.rows, threads, [&](Index first, Index last) {
       std::vector<Remainder>& remainders = remainders_[first / kRowsPerTask];
+      Buffer<Word> scratch(kSteps == 1 ? 0 : stride_);
       Index ends[kRowsPerTask + 1] = {};
       for (Index row = first; row < last; ++row) {
-        prepare(matrix, row, remainders);
+        prepare(matrix, row, scratch.data(), remainders);
         ends[row - first + 1] = remainders.size();
       }
       for (Index row = first; row < last; ++row) {
@@ -75,27 +79,65 @@ class Operand<Int8Product> {
   const Int8Row& row(Index index) const { return rows_.data()[index]; }
 
  private:
-  void prepare(const Matrix& matrix, Index row, std::vector<Remainder>& remainders) {
-    Word* words = words_.data() + row * stride_;
-    const Index padded = round_up(matrix.columns, kBytesPerVector);
+  static constexpr Index kSteps = kStepsPerTurn<Int8Product>;
+  typedef std::int16_t Halves __attribute__((vector_size(4 * kLanes)));
+
+  static MOE_INLINE Halves low_bytes(Words v) { return (Halves)(v << 8) >> 8; }
+  static MOE_INLINE Halves high_bytes(Words v) { return (Halves)v >> 8; }
+  static MOE_INLINE Halves size_of(Halves h) { return h < 0 ? -h : h; }
+  static MOE_INLINE Halves over_pair(Halves h) { return h + (Halves)swap_lanes<1>((Floats)h); }
+  static MOE_INLINE Ints widened(Halves h) {
+    return ((Ints)((Words)h << 16) >> 16) + ((Ints)h >> 16);
+  }
+
+  void prepare(const Matrix& matrix, Index row, Word* scratch, std::vector<Remainder>& remainders) {
+    Word* const out = words_.data() + row * stride_;
+    Word* const words = kSteps == 1 ? out : scratch;
+    const Index padded = round_up(steps_, kLanes);
+    write(words + padded - kLanes, Words{});
     std::memcpy(words, matrix.at(row), matrix.columns);
-    std::memset(reinterpret_cast<char*>(words) + matrix.columns, 0, padded - matrix.columns);
     Ints total{};
-    for (Index step = 0; step < padded / 4; step += kLanes) {
+    for (Index step = 0; step < padded; step += kLanes) {
       const Words v = read<Words>(words + step);
-      const Ints low = ((Ints)(v << 24) >> 24) + ((Ints)(v << 16) >> 24);
-      const Ints high = ((Ints)(v << 8) >> 24) + ((Ints)v >> 24);
-      total += low + high;
-      if constexpr (kInt8Saturates) {
-        unsigned unsafe = lane_mask(((Words)(low + 128) > 256) | ((Words)(high + 128) > 256));
-        for (; unsafe; unsafe &= unsafe - 1) {
-          const Word at = step + __builtin_ctz(unsafe);
-          remainders.push_back({at, take_half(words[at])});
-        }
+      total += widened(low_bytes(v) + high_bytes(v));
+      for (unsigned unsafe = unsafe_lanes(v); unsafe; unsafe &= unsafe - 1) {
+        const Word at = step + __builtin_ctz(unsafe);
+        remainders.push_back({at, take_half(words[at])});
       }
     }
-    rows_.data()[row] = {words, nullptr, nullptr, Word(sum_lanes(total)) * -128u,
-                         matrix.scales[row]};
+    if constexpr (kSteps == 2) {
+      if (const Word last = steps_ - 1; steps_ % 2)
+        remainders.push_back({last, std::exchange(words[last], 0)});
+      total -= lay_out_pairs(words, padded, out);
+    }
+    rows_.data()[row] = {out, nullptr, nullptr, Word(sum_lanes(total)) * -128u, matrix.scales[row]};
+  }
+
+  static MOE_INLINE unsigned unsafe_lanes(Words v) {
+    if constexpr (!kInt8Saturates) return 0;
+    Halves unsafe = size_of(low_bytes(v) + high_bytes(v)) > 128;
+    if constexpr (kSteps == 2) {
+      const Halves sizes = size_of(low_bytes(v)) + size_of(high_bytes(v));
+      unsafe |= (over_pair(sizes) > 258) & (sizes > 129);
+    }
+    return lane_mask((Ints)unsafe != 0);
+  }
+
+  // Returns the sum of the bytes, spread over the lanes.
+  static Ints lay_out_pairs(const Word* words, Index count, Word* out) {
+    Ints total{};
+    for (Index step = 0; step < count; step += kLanes) {
+      const Words v = read<Words>(words + step);
+      const Halves sums = low_bytes(v) + high_bytes(v);
+      total += widened(sums);
+      // Only the low nine bits of a half matter, and the mask keeps them from spilling over.
+      const Words starts = (Words)(-over_pair(sums) & 511) << 7;
+      MOE_UNROLL for (int lane = 0; lane < kLanes; lane += 2, out += 3) {
+        std::memcpy(out, words + step + lane, 2 * sizeof(Word));
+        out[2] = starts[lane];
+      }
+    }
+    return total;
   }
 
   static Word take_half(Word& word) {
@@ -106,7 +148,7 @@ class Operand<Int8Product> {
     return read<Word>(taken);
   }
 
-  const Index stride_;
+  const Index steps_, stride_;
   Buffer<Word> words_;
   Buffer<Int8Row> rows_;
   std::vector<std::vector<Remainder>> remainders_;

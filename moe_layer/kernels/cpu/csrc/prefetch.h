@@ -29,7 +29,7 @@ struct Chunks : std::vector<Chunk> {
   }
 };
 
-// What tiles work through: one chunk every `interval` steps.
+// What tiles work through: one chunk every `interval` turns.
 struct Prefetches {
   const Chunk *next, *end;
   Index interval;

@@ -14,14 +14,16 @@ constexpr Index kBytesPerVector = 4 * kLanes;
 MOE_INLINE Ints peak_of(Ints a, Ints b) { return a > b ? a : b; }
 MOE_INLINE Ints magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
 
-template <int kDistance = 1>
-MOE_INLINE Floats hadamard_within_vector(Floats v) {
-  if constexpr (kDistance == kLanes) {
-    return v;
-  } else {
+// A stage at a time for all kCount vectors: one vector's stages in a row would wait for each other.
+template <int kCount, int kDistance = 1>
+MOE_INLINE void hadamard_within_vectors(Floats* v) {
+  if constexpr (kDistance < kLanes) {
     Floats signs;
     MOE_UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kDistance ? -1 : 1;
-    return hadamard_within_vector<2 * kDistance>(multiply_add(v, signs, swap_lanes<kDistance>(v)));
+    MOE_UNROLL for (int i = 0; i < kCount; ++i) {
+      v[i] = in_order(multiply_add(v[i], signs, swap_lanes<kDistance>(v[i])));
+    }
+    hadamard_within_vectors<kCount, 2 * kDistance>(v);
   }
 }
 
@@ -65,11 +67,14 @@ MOE_INLINE Ints hadamard(Fetch fetch, Index at, Index count, float* out, Ints pe
     store(out + at, v);
     return peak_of(peak, magnitude(v));
   } else {
-    constexpr int kVectors = kSize / kLanes;
+    constexpr int kVectors = kSize / kLanes, kTogether = smaller(kVectors, 8);
     for (; at + kSize <= count; at += kSize) {
       Floats v[kVectors];
-      MOE_UNROLL for (int i = 0; i < kVectors; ++i) {
-        v[i] = hadamard_within_vector(fetch(at + i * kLanes, kLanes));
+      MOE_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+        MOE_UNROLL for (int i = first; i < first + kTogether; ++i) {
+          v[i] = in_order(fetch(at + i * kLanes, kLanes));
+        }
+        hadamard_within_vectors<kTogether>(v + first);
       }
       hadamard_across_vectors(v);
       MOE_UNROLL for (int i = 0; i < kVectors; ++i) {

@@ -22,7 +22,7 @@ struct FloatRow {
 struct Int8Row {
   const Word* words;
   const Remainder *remainders, *remainders_end;
-  Word start;  // cancels the 128 that makes the weights unsigned
+  Word start;  // cancels the 128 that makes the weights unsigned, where no pair's start does
   float scale;
 };
 
@@ -72,6 +72,52 @@ struct Tile {
   Index out_stride;
 };
 
+// A turn of the multiply loop is one step, or one pair of steps.
+template <class Product>
+constexpr Index kStepsPerTurn = kIsInt8<Product> && MOE_PAIRS_INT8_STEPS ? 2 : 1;
+// A pair's two words are followed by its start, which cancels the weights' 128 in each half.
+template <class Product>
+constexpr Index kWordsPerTurn = kStepsPerTurn<Product> == 2 ? 3 : 1;
+
+template <class Product, int kRows>
+MOE_INLINE void take_turn(Product, typename Product::Sums (&sums)[kRows][kTileVectors],
+                          const Word* panel, const Word* (&words)[kRows], Index at) {
+  Words columns[kTileVectors];
+  MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    columns[v] = read<Words>(panel + v * kLanes);
+  }
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Words row = Words{} + read<Word>(words[r] + at);
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = Product::dot(sums[r][v], columns[v], row);
+    }
+  }
+}
+
+#if MOE_PAIRS_INT8_STEPS
+// Widening to 32 bits takes the multiplier too. Adding two steps in 16 bits first leaves three
+// multiplications of four; Operand makes sure that the sums fit.
+template <int kRows>
+MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const Word* panel,
+                          const Word* (&words)[kRows], Index at) {
+  Words columns[2 * kTileVectors];
+  MOE_UNROLL for (int v = 0; v < 2 * kTileVectors; ++v) {
+    columns[v] = read<Words>(panel + v * kLanes);
+  }
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Words start = broadcast(words[r] + at + 2), first = broadcast(words[r] + at);
+    Words halves[kTileVectors];
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      halves[v] = dot_halves(start, columns[v], first);
+    }
+    const Words second = broadcast(words[r] + at + 1);
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = add_halves(sums[r][v], dot_halves(halves[v], columns[kTileVectors + v], second));
+    }
+  }
+}
+#endif
+
 template <class Product, int kRows>
 MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
                                 Prefetches& prefetches) {
@@ -90,24 +136,17 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
 
   const Word* panel = tile.panel;
   const Chunk* chunk = prefetches.next;
-  for (Index step = 0; step < tile.steps;) {
-    Index pause = tile.steps;
+  const Index end = tile.steps / kStepsPerTurn<Product> * kWordsPerTurn<Product>;
+  for (Index at = 0; at < end;) {
+    Index pause = end;
     if (chunk != prefetches.end) {
       chunk++->prefetch();
-      pause = smaller(pause, step + prefetches.interval);
+      pause = smaller(pause, at + prefetches.interval * kWordsPerTurn<Product>);
     }
     do {
-      Words columns[kTileVectors];
-      MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] =
-          read<Words>(panel + v * kLanes);
-      MOE_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Words row = Words{} + read<Word>(words[r] + step);
-        MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          sums[r][v] = Product::dot(sums[r][v], columns[v], row);
-        }
-      }
-      panel += kPanelWidth;
-    } while (++step < pause);
+      take_turn(Product{}, sums, panel, words, at);
+      panel += kStepsPerTurn<Product> * kPanelWidth;
+    } while ((at += kWordsPerTurn<Product>) < pause);
   }
   prefetches.next = chunk;
 

@@ -1,6 +1,7 @@
 // AVX2 with FMA and F16C. portable.cpp gives each function's contract.
 #define MOE_LANES 8
 #define MOE_MULTIPLIES_BF16 0
+#define MOE_PAIRS_INT8_STEPS 1
 #include <immintrin.h>
 
 #include "../base.h"
@@ -8,7 +9,7 @@
 namespace moe {
 namespace {
 
-constexpr int kTileVectors = 2, kFloatTileRows = 6, kInt8TileRows = 5;
+constexpr int kTileVectors = 2, kFloatTileRows = 6, kInt8TileRows = 3;
 constexpr bool kInt8Saturates = true;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -19,6 +20,28 @@ MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) 
   asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+x"(sums), "=&x"(pairs)
       : "x"(unsigned_bytes), "x"(signed_bytes), "x"(_mm256_set1_epi16(1)));
+  return sums;
+}
+
+MOE_INLINE Words broadcast(const Word* word) {
+  Words words;
+  asm volatile("vbroadcastss %1, %0" : "=x"(words) : "m"(*word));
+  return words;
+}
+
+// Adds two products of bytes to each 16-bit half of `halves`, which may wrap around.
+MOE_INLINE Words dot_halves(Words halves, Words unsigned_bytes, Words signed_bytes) {
+  Words sums;
+  asm volatile("vpmaddubsw %3, %2, %0\n\tvpaddw %1, %0, %0"
+               : "=&x"(sums)
+               : "x"(halves), "x"(unsigned_bytes), "x"(signed_bytes));
+  return sums;
+}
+
+// Adds each word's two signed halves to its sum.
+MOE_INLINE Words add_halves(Words sums, Words halves) {
+  const Words ones = Words{} + 0x10001;
+  asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "+x"(halves) : "x"(ones));
   return sums;
 }
 

@@ -2,6 +2,7 @@
 // each function's contract.
 #pragma once
 #define MOE_LANES 16
+#define MOE_PAIRS_INT8_STEPS 0
 #include <immintrin.h>
 
 #include "../base.h"

@@ -1,7 +1,10 @@
 // Any CPU: four lanes in the compiler's generic vectors. Each function states the contract that
 // its namesake in every other instruction set keeps.
 #define MOE_LANES 4
+// Whether there is a dot_bf16, as in avx512.h.
 #define MOE_MULTIPLIES_BF16 0
+// Whether there are a broadcast, a dot_halves and an add_halves, as in avx2.cpp.
+#define MOE_PAIRS_INT8_STEPS 0
 #include "../base.h"
 
 namespace moe {
