@@ -73,6 +73,14 @@ def ours(
     return _filled(layer, layer, weights, work)
 
 
+def each_strategy(work: Workload) -> dict[str, Candidate]:
+    """Our int8 layer in bf16, shared out over all ranks."""
+    return {
+        strategy: ours(work, torch.bfloat16, dist.group.WORLD, strategy=strategy)
+        for strategy in ("alltoall", "mc2", "fused", "auto")
+    }
+
+
 def transformers_block(work: Workload, dtype: torch.dtype) -> Candidate:
     from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 

@@ -1,0 +1,63 @@
+"""A picture of compute and transfers over one step, from torch.profiler's timestamps."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from torch.profiler import ProfilerActivity, profile
+
+from .candidates import Candidate
+
+Spans = dict[str, list[tuple[float, float]]]  # start and length in ms, by kind
+_TRANSFER = "transfer"
+_KINDS = {
+    "moe_layer: forward weight packing": "forward experts",
+    "moe_layer: forward experts": "forward experts",
+    "moe_layer: backward experts": "input gradients",
+    "moe_layer: backward weight gradients": "weight gradients",
+    "gloo:all_to_all": _TRANSFER,
+}
+_COLOURS = {
+    "forward experts": "#1f77b4",
+    "input gradients": "#2ca02c",
+    "weight gradients": "#98df8a",
+    "waiting": "#d62728",
+    _TRANSFER: "#ffbb55",
+}
+
+
+def record(candidate: Candidate, steps: int = 3) -> Spans:
+    """This rank's step of median length. All ranks call this together."""
+    recorded = []
+    for _ in range(steps):
+        with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+            dist.barrier()
+            _, seconds = candidate.step()
+        events = [e for e in profiler.events() if e.name in _KINDS or e.name.endswith(": wait")]
+        origin = min(event.time_range.start for event in events)
+        spans: Spans = defaultdict(list)
+        for event in events:
+            start, end = event.time_range.start - origin, event.time_range.end - origin
+            spans[_KINDS.get(event.name, "waiting")].append((start / 1e3, (end - start) / 1e3))
+        recorded.append((seconds, spans))
+    return sorted(recorded, key=lambda pair: pair[0])[steps // 2][1]
+
+
+def draw(path: Path, title: str, steps: Mapping[str, Spans]) -> None:
+    figure = Figure(figsize=(9, 1.3 + 0.6 * len(steps)), layout="constrained")
+    axes = figure.subplots()
+    for row, spans in enumerate(steps.values()):
+        for kind, bars in spans.items():
+            lane = (row + 0.1, 0.22) if kind == _TRANSFER else (row - 0.35, 0.42)
+            axes.broken_barh(bars, lane, color=_COLOURS[kind], edgecolor="white", linewidth=0.4)
+    axes.set_yticks(range(len(steps)), steps)
+    axes.invert_yaxis()
+    axes.set(xlabel="milliseconds", xlim=(0, None))
+    axes.set_title(title, fontsize="medium")
+    axes.spines[["top", "right"]].set_visible(False)
+    patches = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items()]
+    figure.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
+    figure.savefig(path, dpi=110)
