@@ -26,6 +26,13 @@ MOE_INLINE void store(T* to, Floats values, Index count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
+// An instruction set may have a faster overload.
+template <class T>
+MOE_INLINE void store_two(T* to, Floats first, Floats second) {
+  store(to, first);
+  store(to + kLanes, second);
+}
+
 // Calls use(pointer) with the pointer cast to a floating dtype.
 template <class Use>
 MOE_INLINE auto typed(Dtype dtype, char* pointer, Use use) {
@@ -43,7 +50,10 @@ void load_row(const Matrix& matrix, Index row, Index column, Index count, float*
 
 void store_row(const Matrix& matrix, Index row, Index column, Index count, const float* from) {
   typed(matrix.dtype, matrix.at(row, column), [=](auto* to) {
-    for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i), count - i);
+    Index i = 0;
+    for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+      store_two(to + i, load(from + i), load(from + i + kLanes));
+    for (; i < count; i += kLanes) store(to + i, load(from + i), count - i);
   });
 }
 

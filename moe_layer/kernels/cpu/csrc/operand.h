@@ -80,7 +80,6 @@ class Operand<Int8Product> {
 
  private:
   static constexpr Index kSteps = kStepsPerTurn<Int8Product>;
-  typedef std::int16_t Halves __attribute__((vector_size(4 * kLanes)));
 
   static MOE_INLINE Halves low_bytes(Words v) { return (Halves)(v << 8) >> 8; }
   static MOE_INLINE Halves high_bytes(Words v) { return (Halves)v >> 8; }

@@ -104,17 +104,7 @@ MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const
   MOE_UNROLL for (int v = 0; v < 2 * kTileVectors; ++v) {
     columns[v] = read<Words>(panel + v * kLanes);
   }
-  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Words start = broadcast(words[r] + at + 2), first = broadcast(words[r] + at);
-    Words halves[kTileVectors];
-    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      halves[v] = dot_halves(start, columns[v], first);
-    }
-    const Words second = broadcast(words[r] + at + 1);
-    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      sums[r][v] = add_halves(sums[r][v], dot_halves(halves[v], columns[kTileVectors + v], second));
-    }
-  }
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) dot_int8_pair(sums[r], columns, words[r] + at);
 }
 #endif
 

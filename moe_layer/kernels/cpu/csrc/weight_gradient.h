@@ -79,7 +79,11 @@ class OuterProductWorker {
             .each_vector(outputs, width, [=](Index panel_column, Index lane, Words v) {
               write(staged + (panel_column + lane + i) * kLanes, v);
             });
+      const Index next = (first + kLanes) * Product::kPerWord;
+      const Index last = smaller(depth, next + kLanes * Product::kPerWord);
       for (Index output = 0; output < outputs; output += kLanes) {
+        if (const Index skip = output * left.item_bytes; skip % 64 == 0)
+          for (Index k = next; k < last; ++k) __builtin_prefetch(row_at(k) + skip, 0, 2);
         Words v[kLanes];
         MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
           v[i] = read<Words>(staged + (output + i) * kLanes);

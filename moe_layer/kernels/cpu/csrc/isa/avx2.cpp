@@ -23,26 +23,30 @@ MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) 
   return sums;
 }
 
-MOE_INLINE Words broadcast(const Word* word) {
-  Words words;
-  asm volatile("vbroadcastss %1, %0" : "=x"(words) : "m"(*word));
-  return words;
-}
-
-// Adds two products of bytes to each 16-bit half of `halves`, which may wrap around.
-MOE_INLINE Words dot_halves(Words halves, Words unsigned_bytes, Words signed_bytes) {
-  Words sums;
-  asm volatile("vpmaddubsw %3, %2, %0\n\tvpaddw %1, %0, %0"
-               : "=&x"(sums)
-               : "x"(halves), "x"(unsigned_bytes), "x"(signed_bytes));
-  return sums;
-}
-
-// Adds each word's two signed halves to its sum.
-MOE_INLINE Words add_halves(Words sums, Words halves) {
+// Adds two steps' products to a row's sums. `row` holds both steps' words, then a start for the
+// 16-bit halves in which they are first added, wrapping. The compiler's own order is 5% slower.
+MOE_INLINE void dot_int8_pair(Words (&sums)[2], const Words (&columns)[4], const Word* row) {
   const Words ones = Words{} + 0x10001;
-  asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "+x"(halves) : "x"(ones));
-  return sums;
+  Words a, b, c, d, word;
+  asm("vbroadcastss %[first], %[c]\n\t"
+      "vbroadcastss %[second], %[word]\n\t"
+      "vpmaddubsw %[c], %[c0], %[a]\n\t"
+      "vpmaddubsw %[c], %[c1], %[b]\n\t"
+      "vpmaddubsw %[word], %[c2], %[c]\n\t"
+      "vpmaddubsw %[word], %[c3], %[d]\n\t"
+      "vbroadcastss %[start], %[word]\n\t"
+      "vpaddw %[word], %[a], %[a]\n\t"
+      "vpaddw %[word], %[b], %[b]\n\t"
+      "vpaddw %[c], %[a], %[a]\n\t"
+      "vpaddw %[d], %[b], %[b]\n\t"
+      "vpmaddwd %[ones], %[a], %[a]\n\t"
+      "vpmaddwd %[ones], %[b], %[b]\n\t"
+      "vpaddd %[a], %[s0], %[s0]\n\t"
+      "vpaddd %[b], %[s1], %[s1]"
+      : [s0] "+x"(sums[0]), [s1] "+x"(sums[1]), [a] "=&x"(a), [b] "=&x"(b), [c] "=&x"(c),
+        [d] "=&x"(d), [word] "=&x"(word)
+      : [c0] "x"(columns[0]), [c1] "x"(columns[1]), [c2] "x"(columns[2]), [c3] "x"(columns[3]),
+        [ones] "x"(ones), [first] "m"(row[0]), [second] "m"(row[1]), [start] "m"(row[2]));
 }
 
 MOE_INLINE Floats load(const Bf16* from) {
@@ -52,6 +56,19 @@ MOE_INLINE Floats load(const Bf16* from) {
 MOE_INLINE void store(Bf16* to, Floats values) {
   const __m256i halves = (__m256i)(round_to_bf16(values) >> 16);
   write(to, _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+}
+
+// Rounds sixteen values as 16-bit halves, in two thirds of the instructions.
+MOE_INLINE void store_two(Bf16* to, Floats a, Floats b) {
+  const __m256i split = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i first = _mm256_shuffle_epi8((__m256i)a, split);
+  const __m256i second = _mm256_shuffle_epi8((__m256i)b, split);
+  const Halves low = (Halves)_mm256_unpacklo_epi64(first, second);
+  const Halves high = (Halves)_mm256_unpackhi_epi64(first, second);
+  const Halves carry = (Halves)_mm256_avg_epu16((__m256i)low, (__m256i)((high & 1) | 0x7ffe)) >> 15;
+  const Halves nan = (Halves)_mm256_packs_epi32((__m256i)(a != a), (__m256i)(b != b));
+  write(to, _mm256_permute4x64_epi64((__m256i)((high - carry) | nan), 0xd8));
 }
 
 MOE_INLINE Floats load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }

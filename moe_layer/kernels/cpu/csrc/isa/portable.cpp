@@ -3,7 +3,7 @@
 #define MOE_LANES 4
 // Whether there is a dot_bf16, as in avx512.h.
 #define MOE_MULTIPLIES_BF16 0
-// Whether there are a broadcast, a dot_halves and an add_halves, as in avx2.cpp.
+// Whether there is a dot_int8_pair, as in avx2.cpp.
 #define MOE_PAIRS_INT8_STEPS 0
 #include "../base.h"
 
