@@ -81,10 +81,15 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
         wire = shaped_bytes / speed
         if wire:
             share = wire / median(blocking)
-            print(f"{kind}: {speed / 1e6:.0f} MB/s; wire {1e3 * wire:.0f} ms = {share:.2f} of compute")
+            print(
+                f"{kind}: {speed / 1e6:.0f} MB/s; wire {1e3 * wire:.0f} ms = {share:.2f} of compute"
+            )
         else:
             print(f"{kind}:")
-        print(f"  {'':14}{'step ms':>9}" + (f"{'hidden':>8}{'model':>7}" if wire else "  sent per token"))
+        print(
+            f"  {'':14}{'step ms':>9}"
+            + (f"{'hidden':>8}{'model':>7}" if wire else "  sent per token")
+        )
         for name in (name for name, link_kind in seconds if link_kind == kind):
             row = f"  {name:14}{1e3 * median(seconds[name, kind]):9.0f}"
             if not wire:
