@@ -39,7 +39,8 @@ def enable(compiled: bool = False) -> None:
     """Call this before anything imports megatron. `compiled` keeps its torch.compile fusions."""
     if torch.cuda.is_available():
         raise RuntimeError("set CUDA_VISIBLE_DEVICES= to run Megatron on the CPU")
-    warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine|absl)")
+    noise = "Apex|Transformer Engine|absl|full scope|fp32 routing|_tensor` is deprecated"
+    warnings.filterwarnings("ignore", message=f".*({noise})")
     eager = mock.patch("torch.compile", lambda function=None, **_: function or (lambda f: f))
     with contextlib.nullcontext() if compiled else eager:
         importlib.import_module("megatron.core")

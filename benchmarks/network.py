@@ -59,7 +59,7 @@ def _run_ranks(module: str, prefixes: Sequence[str], interface: str) -> int:
         ranks = []
         for rank, prefix in enumerate(prefixes):
             command = [*prefix.split(), sys.executable, "-m", module, *sys.argv[1:]]
-            own = {"RANK": str(rank), "OMP_NUM_THREADS": "1"}
+            own = {"RANK": str(rank), "OMP_NUM_THREADS": "1", "KINETO_LOG_LEVEL": "6"}
             ranks.append(subprocess.Popen(command, env=os.environ | shared | own))
             cleanup.enter_context(ranks[-1])
             cleanup.callback(ranks[-1].kill)

@@ -73,9 +73,11 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
         return step
 
     steps = {(name, kind): on(kind, c) for name, c in everyone.items() for kind in speeds}
-    # Megatron is measured for its step time alone, and is slow on a slow link.
-    steps = {key: step for key, step in steps.items() if key[0] in ours or not remote}
-    seconds = {key: times[:, STEP] for key, times in interleave(steps, rounds).items()}
+    timed = interleave({key: step for key, step in steps.items() if key[0] in ours}, rounds)
+    if not remote:
+        # Megatron's steps are long, and nearly all wire.
+        timed |= interleave({key: step for key, step in steps.items() if key not in timed}, 1)
+    seconds = {key: times[:, STEP] for key, times in timed.items()}
     blocking = seconds["alltoall", FREE]
     for kind, speed in speeds.items():
         wire = shaped_bytes / speed

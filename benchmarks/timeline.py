@@ -18,7 +18,8 @@ _KINDS = {
     "moe_layer: forward experts": "forward experts",
     "moe_layer: backward experts": "input gradients",
     "moe_layer: backward weight gradients": "weight gradients",
-    "gloo:all_to_all": _TRANSFER,
+    "gloo:recv": _TRANSFER,
+    "gloo:send": _TRANSFER,
 }
 _COLOURS = {
     "forward experts": "#1f77b4",

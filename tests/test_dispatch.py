@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support.oracle import FP32_LIMIT, Problem, assert_within, error, expert, share_of
 from support.ranks import WireTap, gather, on_ranks, whole, world
 
+from moe_layer.comm import pairwise
 from moe_layer.functional import combine_v2, dispatch_v2
 
 
@@ -158,14 +159,14 @@ def test_gradcheck(size, early):
 def test_both_calls_return_before_the_rows_have_arrived():
     """Rank 1 sends its rows only when rank 0, back from its call, tells it to."""
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    real, stage = dist.all_to_all_single, iter(["dispatch", "combine"])
+    real, stage = pairwise.start, iter(["dispatch", "combine"])
 
-    def held_back(output, rows, *arguments, **options):
+    def held_back(output, rows, *arguments):
         if rank == 1 and rows.dtype == torch.uint8:
             store.wait([next(stage)])
-        return real(output, rows, *arguments, **options)
+        return real(output, rows, *arguments)
 
-    dist.all_to_all_single = held_back
+    pairwise.start = held_back
     x, ids = torch.randn(8, 16), torch.tensor([[0, 1]] * 8)
     handle = dispatch_v2(x, ids, num_experts=2, group=world())
     store.set("dispatch", "returned")

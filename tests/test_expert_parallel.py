@@ -21,7 +21,7 @@ from support.oracle import (
 )
 from support.ranks import WireTap, gather, on_ranks, whole, world
 
-from moe_layer.comm import cost
+from moe_layer.comm import cost, pairwise, transport
 from moe_layer.comm.handle import Handle
 from moe_layer.comm.transport import GroupTransport
 from moe_layer.functional import moe
@@ -50,6 +50,23 @@ def test_every_strategy_matches_the_loop(size):
     problem.ids[::4, 1] = -1
     for backend, recompute in itertools.product(["reference", "cpu"], [False, True]):
         check(problem, counts, precision="float", backend=backend, recompute=recompute)
+
+
+@on_ranks(4)
+def test_the_collective_that_other_libraries_use_matches_the_loop():
+    pairwise.start = transport._start_collective
+    counts = [16, 5, 0, 31]
+    check(Problem.make(sum(counts), 17, 33, experts=16, top_k=3), counts, precision="float")
+
+
+@on_ranks(2)
+def test_the_callers_own_messages_are_not_mistaken_for_ours():
+    problem, peer, note = Problem.make(16), 1 - dist.get_rank(), torch.zeros(3)
+    arriving = dist.irecv(note, peer)
+    check(problem, [8, 8], precision="float")
+    dist.send(torch.ones(3), peer)
+    arriving.wait()
+    assert note.tolist() == [1, 1, 1]
 
 
 @on_ranks(1, 2, 4, 8)
@@ -259,7 +276,8 @@ def test_two_thousand_steps_of_random_routing_leave_memory_flat():
         problem.run(group=world(), strategy=STRATEGIES[step % 4])
         if step in (799, 2799):
             cost._fastest.cache_clear()  # bounded, but still filling
-            readings.append((resident_bytes(), len(gc.get_objects())))
+            objects = len(gc.get_objects())  # first, since the list itself takes megabytes
+            readings.append((resident_bytes(), objects))
     (early_bytes, early_objects), (late_bytes, late_objects) = readings
     # One leaked batch per step would be 16 MB.
     assert late_bytes - early_bytes < 2 << 20, readings

@@ -1,6 +1,6 @@
 """Moving rows between the ranks of a group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from . import pairwise
 from .handle import Handle
 
 
@@ -25,6 +26,17 @@ class Transport(Protocol):
         self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], phase: str
     ) -> Handle[Tensor]:
         """Starts sending consecutive runs of rows, one to each rank. `rows` is given away."""
+
+
+def _start_collective(
+    received: Tensor,
+    rows: Tensor,
+    receive_counts: Sequence[int],
+    send_counts: Sequence[int],
+    group: "dist.ProcessGroup",
+) -> Callable[[], object]:
+    counts = list(receive_counts), list(send_counts)
+    return dist.all_to_all_single(received, rows, *counts, group, async_op=True).wait
 
 
 class GroupTransport:
@@ -48,23 +60,28 @@ class GroupTransport:
     def header_device(self) -> torch.device:
         if self.size == 1:
             return torch.device("cpu")
-        kinds = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
-        return torch.device("cpu" if "cpu" in kinds else kinds[0])
+        libraries = self._libraries()
+        return torch.device("cpu" if "cpu" in libraries else next(iter(libraries)))
+
+    def _libraries(self) -> dict[str, str]:
+        """The group's collective library for each type of device."""
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
+        return {device_type: library for device_type, _, library in pairs}
 
     def all_to_all(
         self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], phase: str
     ) -> Handle[Tensor]:
-        if self.size == 1:
+        if self.group is None or self.size == 1:
             return Handle(lambda: rows)
         received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+        over_gloo = rows.is_cpu and self._libraries().get("cpu") == "gloo"
+        start = pairwise.start if over_gloo else _start_collective
         with self._during(phase, "start"):
-            work = dist.all_to_all_single(
-                received, rows, list(receive_counts), list(send_counts), self.group, async_op=True
-            )
+            wait = start(received, rows, receive_counts, send_counts, self.group)
 
         def finish() -> Tensor:
             with self._during(phase, "wait"):
-                work.wait()
+                wait()
             return received
 
         return Handle(finish)

@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from moe_layer.comm import pairwise
+
 # Forking from a server that has imported torch saves seconds per process.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch.testing", "torch._dynamo", "pytest", "moe_layer"])
@@ -92,15 +94,15 @@ class WireTap:
 
     def __enter__(self):
         self.sent = []
-        self._real = dist.all_to_all_single
+        self._real = pairwise.start
 
-        def tapped(output, rows, receive_counts, send_counts, group, **options):
+        def tapped(output, rows, receive_counts, send_counts, group):
             leaving = sum(send_counts) - send_counts[group.rank()]
             self.sent.append(leaving * rows.shape[1:].numel() * rows.itemsize)
-            return self._real(output, rows, receive_counts, send_counts, group, **options)
+            return self._real(output, rows, receive_counts, send_counts, group)
 
-        dist.all_to_all_single = tapped
+        pairwise.start = tapped
         return self
 
     def __exit__(self, *exception):
-        dist.all_to_all_single = self._real
+        pairwise.start = self._real

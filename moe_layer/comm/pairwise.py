@@ -1,0 +1,40 @@
+"""An all-to-all for gloo that uses both directions of a link at once.
+
+Gloo sends only to a rank that has said that it is ready. In gloo's own all-to-all, the later of
+two ranks says so behind its rows, so the two directions take turns and a slow link needs twice
+the time. Here every receive is posted before any send.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch.distributed as dist
+from torch import Tensor
+
+# Apart from the tags of the caller's own messages. Messages under one tag keep their order.
+_TAG = 0x4D6F45
+# Gloo abandons a message that nobody holds, so a thread holds each exchange to its end.
+_waiters = ThreadPoolExecutor(max_workers=64, thread_name_prefix="moe_layer")
+
+
+def start(
+    received: Tensor,
+    rows: Tensor,
+    receive_counts: Sequence[int],
+    send_counts: Sequence[int],
+    group: "dist.ProcessGroup",
+) -> Callable[[], object]:
+    """Returns the function that waits."""
+    rank, size = group.rank(), group.size()
+    incoming = received.split(list(receive_counts))
+    outgoing = rows.detach().contiguous().split(list(send_counts))
+    peers = [(rank + step) % size for step in range(1, size)]
+    messages = [group.recv([incoming[p]], p, _TAG) for p in peers if incoming[p].numel()]
+    messages += [group.send([outgoing[p]], p, _TAG) for p in peers if outgoing[p].numel()]
+    incoming[rank].copy_(outgoing[rank])
+    return _waiters.submit(_wait_for_all, messages).result
+
+
+def _wait_for_all(messages: list["dist.Work"]) -> None:
+    while messages:
+        messages.pop().wait()
