@@ -63,3 +63,8 @@ def interleave(
 
 def median(values: Tensor) -> float:
     return float(values.quantile(0.5))
+
+
+def standard_error(values: Tensor) -> float:
+    """Of the median, from the quartiles, as for a normal distribution."""
+    return 0.93 * float(values.quantile(0.75) - values.quantile(0.25)) / len(values) ** 0.5

@@ -76,8 +76,9 @@ class Link:
         self.can_be_shaped = interface == _VETH
 
     def set_speed(self, bytes_per_second: float) -> None:
-        """Both ranks call this together."""
-        _run(_shaper(min(bytes_per_second, 1e11)))
+        """Both ranks call this together. Loopback stays as it is."""
+        if self.can_be_shaped:
+            _run(_shaper(min(bytes_per_second, 1e11)))
         dist.barrier()
 
     def bytes_sent(self) -> float:

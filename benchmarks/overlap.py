@@ -2,7 +2,8 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import cast
 
@@ -16,13 +17,14 @@ from moe_layer.comm.schedules import Strategy
 
 from . import candidates, megatron_cpu, network, timeline
 from .candidates import Candidate
-from .measure import STEP, check, conditions, interleave, median
+from .measure import STEP, check, conditions, interleave, median, standard_error
 from .workload import SHAPES, make_workload
 
 SHAPE = SHAPES["fine"]
 FREE, SLOW, SLOWER = "free link", "slow link", "3x slower"
 WIRE_SHARE = 1 / 3  # of the blocking schedule's compute time, on the slow link
 _LEGS = 4
+Seconds = dict[tuple[str, str], torch.Tensor]  # of each round, by candidate and link
 
 
 def bytes_per_step(candidate: Candidate, link: network.Link) -> float:
@@ -50,71 +52,64 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
     work = make_workload(SHAPE, dist.get_rank(), 2, remote)
     ours = candidates.each_strategy(work)
     label, dtype = next(iter(candidates.usable_peer_dtypes().items()))
-    everyone = ours | {f"Megatron {label}": candidates.megatron_layer(work, dtype, "alltoall")}
-    if link.can_be_shaped:
-        link.set_speed(math.inf)
+    peer = f"Megatron {label}"
+    everyone = ours | {peer: candidates.megatron_layer(work, dtype, "alltoall")}
+    link.set_speed(math.inf)
     wanted = candidates.megatron_layer(work, torch.float32, "alltoall").results()
     for name, candidate in everyone.items():
-        check(name, candidate.results(), wanted, is_peer=name not in ours)
+        check(name, candidate.results(), wanted, is_peer=name == peer)
     sent = {name: bytes_per_step(candidate, link) for name, candidate in everyone.items()}
+    per_token = (f"{n} {sent[n] / SHAPE.tokens / SHAPE.hidden_size:.2f} H" for n in sent)
+    print(f"bytes sent per token and step: {', '.join(per_token)}", flush=True)
 
     # Each of the blocking schedule's legs starts after a pause, so its first burst takes no time.
     shaped_bytes = sent["alltoall"] - _LEGS * network.BURST_BYTES
-    compute = median(interleave({FREE: ours["alltoall"].step}, 5)[FREE][:, STEP])
+    compute = median(interleave({FREE: ours["alltoall"].step}, 9)[FREE][:, STEP])
     speed = shaped_bytes / (WIRE_SHARE * compute)
     speeds = {FREE: math.inf} | ({SLOW: speed, SLOWER: speed / 3} if link.can_be_shaped else {})
 
-    def on(kind: str, candidate: Candidate) -> Callable[[], tuple[float, float]]:
-        def step() -> tuple[float, float]:
-            if link.can_be_shaped:
-                link.set_speed(speeds[kind])
-            return candidate.step()
+    def step(name: str, kind: str) -> tuple[float, float]:
+        link.set_speed(speeds[kind])
+        return everyone[name].step()
 
-        return step
+    def measure(keys: list[tuple[str, str]], rounds: int) -> Seconds:
+        timed = interleave({key: partial(step, *key) for key in keys}, rounds)
+        return {key: times[:, STEP] for key, times in timed.items()}
 
-    steps = {(name, kind): on(kind, c) for name, c in everyone.items() for kind in speeds}
-    timed = interleave({key: step for key, step in steps.items() if key[0] in ours}, rounds)
+    kinds = [SLOW, SLOWER] if link.can_be_shaped else [FREE]
+    seconds = measure([("alltoall", FREE), *product(ours, kinds)], rounds)
     if not remote:
-        # Megatron's steps are long, and nearly all wire.
-        timed |= interleave({key: step for key, step in steps.items() if key not in timed}, 1)
-    seconds = {key: times[:, STEP] for key, times in timed.items()}
-    blocking = seconds["alltoall", FREE]
+        seconds |= measure([(peer, kind) for kind in speeds], 1)  # long steps, nearly all wire
     for kind, speed in speeds.items():
-        wire = shaped_bytes / speed
-        if wire:
-            share = wire / median(blocking)
-            print(
-                f"{kind}: {speed / 1e6:.0f} MB/s; wire {1e3 * wire:.0f} ms = {share:.2f} of compute"
-            )
-        else:
-            print(f"{kind}:")
-        print(
-            f"  {'':14}{'step ms':>9}"
-            + (f"{'hidden':>8}{'model':>7}" if wire else "  sent per token")
-        )
-        for name in (name for name, link_kind in seconds if link_kind == kind):
-            row = f"  {name:14}{1e3 * median(seconds[name, kind]):9.0f}"
-            if not wire:
-                row += f"{sent[name] / SHAPE.tokens / SHAPE.hidden_size:14.2f} H"
-            elif name in ours:
-                exposed = median(seconds[name, kind] - blocking)
-                predicted = predict(name, remote, median(blocking), wire) - median(blocking)
-                row += f"{1 - exposed / wire:8.0%}{1 - predicted / wire:7.0%}"
-            print(row, flush=True)
+        report(seconds, kind, speed, shaped_bytes / speed, remote)
 
     if not remote:
-        kind = SLOW if link.can_be_shaped else FREE
-        on(kind, ours["alltoall"])()
-        spans = {name: timeline.record(ours[name]) for name in ours if name != "auto"}
+        link.set_speed(speeds[kinds[0]])
+        spans = timeline.record({name: ours[name] for name in ours if name != "auto"})
         if dist.get_rank() == 0:
-            timeline.draw(picture, f"One step on one of two ranks, {kind}", spans)
+            timeline.draw(picture, f"One step on one of two ranks, {kinds[0]}", spans)
             print(f"wrote {picture}")
+
+
+def report(seconds: Seconds, kind: str, speed: float, wire: float, remote: bool) -> None:
+    blocking = seconds["alltoall", FREE]
+    compute = median(blocking)
+    details = f"{speed / 1e6:.1f} MB/s, wire {1e3 * wire:.0f} ms = {wire / compute:.2f} of compute"
+    print(f"{kind}: {details if wire else 'not shaped'}")
+    for name in (name for name, link_kind in seconds if link_kind == kind):
+        row = f"  {name:14}{1e3 * median(seconds[name, kind]):6.0f} ms"
+        if wire and not name.startswith("Megatron"):
+            hidden = 1 - (seconds[name, kind] - blocking) / wire
+            predicted = 1 - (predict(name, remote, compute, wire) - compute) / wire
+            row += f"  hides {median(hidden):4.0%} +- {standard_error(hidden):3.0%}"
+            row += f"  (cost model: {round(100 * predicted)}%)"
+        print(row, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routing", nargs="+", choices=["even", "remote"])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the picture's folder")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import argparse
 import torch.distributed as dist
 
 from . import candidates, megatron_cpu, network
-from .measure import STEP, check, conditions, interleave, median
+from .measure import STEP, check, conditions, interleave, median, standard_error
 from .workload import SHAPES, Shape, make_workload
 
 # A short step is noisier, so it gets more rounds.
@@ -30,8 +30,13 @@ def compare(shape: Shape, rounds: int) -> None:
     for name, times in seconds.items():
         speedup = min(median(seconds[peer] / times) for peer in peers)
         print(f"{name:24}{1e3 * median(times):9.1f}{speedup:9.2f}x")
-    excess, best = max((median(seconds["auto"] / seconds[s]) - 1, s) for s in ours if s != "auto")
-    print(f"auto takes {excess:+.1%} against the best other strategy, {best}", flush=True)
+    best = max(ours.keys() - {"auto"}, key=lambda name: median(seconds["auto"] / seconds[name]))
+    excess = seconds["auto"] / seconds[best] - 1
+    print(
+        f"auto takes {median(excess):+.1%} +- {standard_error(excess):.1%} against {best}, "
+        "the best other strategy",
+        flush=True,
+    )
 
 
 def main() -> None:

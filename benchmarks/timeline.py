@@ -30,21 +30,24 @@ _COLOURS = {
 }
 
 
-def record(candidate: Candidate, steps: int = 3) -> Spans:
-    """This rank's step of median length. All ranks call this together."""
-    recorded = []
-    for _ in range(steps):
-        with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
-            dist.barrier()
-            _, seconds = candidate.step()
-        events = [e for e in profiler.events() if e.name in _KINDS or e.name.endswith(": wait")]
-        origin = min(event.time_range.start for event in events)
-        spans: Spans = defaultdict(list)
-        for event in events:
-            start, end = event.time_range.start - origin, event.time_range.end - origin
-            spans[_KINDS.get(event.name, "waiting")].append((start / 1e3, (end - start) / 1e3))
-        recorded.append((seconds, spans))
-    return sorted(recorded, key=lambda pair: pair[0])[steps // 2][1]
+def record(candidates: Mapping[str, Candidate], rounds: int = 7) -> dict[str, Spans]:
+    """This rank's shortest step under each candidate: the one least disturbed by the machine's
+    other work. All ranks call this together."""
+    steps = [{name: _profile(c) for name, c in candidates.items()} for _ in range(rounds)]
+    return {n: min((s[n] for s in steps), key=lambda step: step[0])[1] for n in candidates}
+
+
+def _profile(candidate: Candidate) -> tuple[float, Spans]:
+    with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+        dist.barrier()
+        _, seconds = candidate.step()
+    events = [e for e in profiler.events() if e.name in _KINDS or e.name.endswith(": wait")]
+    origin = min(event.time_range.start for event in events)
+    spans: Spans = defaultdict(list)
+    for event in events:
+        start, end = event.time_range.start - origin, event.time_range.end - origin
+        spans[_KINDS.get(event.name, "waiting")].append((start / 1e3, (end - start) / 1e3))
+    return seconds, spans
 
 
 def draw(path: Path, title: str, steps: Mapping[str, Spans]) -> None:
@@ -53,7 +56,7 @@ def draw(path: Path, title: str, steps: Mapping[str, Spans]) -> None:
     for row, spans in enumerate(steps.values()):
         for kind, bars in spans.items():
             lane = (row + 0.1, 0.22) if kind == _TRANSFER else (row - 0.35, 0.42)
-            axes.broken_barh(bars, lane, color=_COLOURS[kind], edgecolor="white", linewidth=0.4)
+            axes.broken_barh(bars, lane, color=_COLOURS[kind], linewidth=0)
     axes.set_yticks(range(len(steps)), steps)
     axes.invert_yaxis()
     axes.set(xlabel="milliseconds", xlim=(0, None))
