@@ -63,7 +63,7 @@ def plan(args: argparse.Namespace) -> None:
         sizes = sizes_of(
             config.hidden_size,
             config.expert_size,
-            Activation(config.activation).projections,
+            Activation.named(config.activation).projections,
             config.num_experts // ranks,
             config.top_k,
             getattr(torch, args.dtype),

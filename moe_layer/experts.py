@@ -33,7 +33,10 @@ class _FeedForward(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(*stack, *shape, device=device, dtype=dtype))
 
-        hidden, z_width = config.hidden_size, width * Activation(config.activation).projections
+        hidden, z_width = (
+            config.hidden_size,
+            width * Activation.named(config.activation).projections,
+        )
         self.gate_up_proj = parameter(z_width, hidden)
         self.down_proj = parameter(hidden, width)
         self.register_parameter("gate_up_proj_bias", parameter(z_width) if config.bias else None)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.oracle import Problem, assert_same_bits, error
 
-from moe_layer.kernels import Activation, Int8Rows, Routes, int8, select
+from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
 from moe_layer.kernels.cpu.kernels import CpuKernels
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -125,9 +125,10 @@ def test_sixteen_bit_values_convert_as_torch_converts_them(isa, dtype):
     assert torch.equal(kernels.dequantize(ones, dtype), scales.to(dtype)[:, None].expand(-1, 19))
 
 
-@pytest.mark.parametrize("name", ["swiglu", "geglu", "gelu", "relu", "relu2"])
-def test_activations_hold_far_from_zero(isa, name):
-    activation = Activation(name)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("curve", ["silu", "gelu", "quick_gelu", "tanh_gelu", "relu", "relu2"])
+def test_activations_hold_far_from_zero(isa, curve, gated):
+    activation = Activation(curve, gated, offset=-0.5)
     gate = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, -90.0, 90.0, 1e4])])
     z = torch.stack([gate, torch.full_like(gate, 2.0)][: activation.projections], dim=1)
     routes, ones = Routes.sort(torch.zeros(len(z), 1, dtype=torch.int64), 1), torch.ones(len(z))
@@ -164,3 +165,30 @@ def test_native_code_checks_what_it_is_given(offsets, gather, message):
         kernels_of("cpu").matmul(
             torch.ones(4, 3), torch.ones(1, 2, 3), torch.tensor(offsets), torch.float32, gather
         )
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_separate_matrices_give_the_bits_of_a_stack(backend, quantized):
+    kernels, offsets = kernels_of(backend), torch.tensor([0, 9, 9, 30])
+    x, dy, stacked = torch.randn(30, 70), torch.randn(30, 45), torch.randn(3, 45, 70)
+    rows, separate = (
+        (kernels.quantize(x, True) if quantized else x),
+        Matrices(tuple(m.clone() for m in stacked)),
+    )
+
+    def results(weights):
+        products = [
+            kernels.matmul(rows, weights, offsets, torch.float32),
+            kernels.matmul(dy, weights.mT, offsets, torch.float32),
+        ]
+        kernels.weight_gradient([OuterProduct(dy, x, offsets)], weights, accumulate=True)
+        return *products, torch.stack(list(weights))
+
+    assert all(map(torch.equal, results(separate), results(stacked)))
+
+
+@pytest.mark.parametrize("odd", [torch.ones(2, 4), torch.ones(1, 3), torch.ones(2, 3).bfloat16()])
+def test_native_code_refuses_matrices_that_differ(odd):
+    weights, offsets = Matrices((torch.ones(2, 3), odd)), torch.tensor([0, 2, 4])
+    with pytest.raises(ValueError, match="one shape and dtype for all experts"):
+        kernels_of("cpu").matmul(torch.ones(4, 3), weights, offsets, torch.float32)

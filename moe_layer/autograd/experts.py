@@ -14,13 +14,7 @@ from torch.profiler import record_function
 
 from ..kernels import Activation, Int8Rows, Kernels, OuterProduct, Routes, Rows, Weights, sum_dtype
 from .weight_gradients import WeightGradients
-
-
-class ExpertWeights(NamedTuple):
-    gate_up: Tensor  # [L, Z, H]
-    down: Tensor  # [L, H, I]
-    gate_up_bias: Tensor | None  # [L, Z]
-    down_bias: Tensor | None  # [L, H]
+from .weights import ExpertWeights
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The whole expert computation as one split operator: the experts' work under a schedule."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ from ..comm.plan import Needs, Traffic, Wave, agree
 from ..comm.round_trip import RoundTrip
 from ..comm.transport import Transport
 from ..comm.wire import Field
-from ..kernels import Int8Rows, Routes, Rows, sum_dtype
-from .experts import Batch, ExpertsBackward, ExpertsForward, ExpertWeights, Recipe
+from ..kernels import Int8Rows, Matrices, Routes, Rows, sum_dtype
+from .experts import Batch, ExpertsBackward, ExpertsForward, Recipe
 from .sizes import sizes_of
 from .split import Tensors
 from .weight_gradients import WeightGradients
+from .weights import ExpertWeights, GradientBuffers, Layout
 
 
 @dataclass(frozen=True)
@@ -140,11 +141,19 @@ class _Backward:
     """The `Work` of backward. Its answers are dx and dprobs, as far as any rank needs them."""
 
     def __init__(
-        self, call: Call, weights: ExpertWeights, batches: list[Batch], dy: Tensor, sums: Tensors
+        self,
+        call: Call,
+        weights: ExpertWeights,
+        buffers: Mapping[str, Matrices],
+        batches: list[Batch],
+        dy: Tensor,
+        sums: Tensors,
     ) -> None:
         self._batches, self._dy, self._sums = batches, dy, sums
         wanted = {name: getattr(weights, name) for name in call.trained}
-        self._deferred = WeightGradients(call.recipe.kernels, wanted, call.max_deferred_bytes)
+        self._deferred = WeightGradients(
+            call.recipe.kernels, wanted, buffers, call.max_deferred_bytes
+        )
         self._experts = ExpertsBackward(call.recipe, weights, self._deferred)
         self.weight_gradients: dict[str, Tensor] = {}
 
@@ -162,12 +171,12 @@ class _Backward:
 
 
 class MoeOperator:
-    """A `SplitOperator` of (x, expert_ids, probs, *weights). Forward does all it can at the start
-    and backward at the finish, so the caller's work lies beside forward's last transfer and
+    """A `SplitOperator` of (x, expert_ids, probs, *flat weights). Forward does all it can at the
+    start and backward at the finish, so the caller's work lies beside forward's last transfer and
     backward's first: the two that the experts themselves can cover least."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, layout: Layout, buffers: GradientBuffers | None) -> None:
+        self._call, self._layout, self._buffers = call, layout, buffers
         self.name, self.fingerprints = call.transport.name, call.fingerprints
 
     def _set_out(
@@ -181,7 +190,8 @@ class MoeOperator:
 
     def start(self, inputs: Sequence[Any]) -> Tensors:
         x, expert_ids, probs, *rest = inputs
-        call, recipe, weights = self._call, self._call.recipe, ExpertWeights(*rest)
+        call, recipe = self._call, self._call.recipe
+        weights = ExpertWeights.unflatten(iter(rest), self._layout)
         rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
         payload = [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
         y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
@@ -195,7 +205,7 @@ class MoeOperator:
         self._parts = [len(batch.parts) for batch in work.batches]
         if not call.needs:
             return ()
-        return [*weights, *(tensor for batch in work.batches for tensor in batch.flatten())]
+        return [*rest, *(tensor for batch in work.batches for tensor in batch.flatten())]
 
     def finish(self) -> Sequence[Tensor]:
         self._trip.collect()
@@ -217,14 +227,16 @@ class MoeOperator:
     def finish_backward(self, kept: Sequence[Any]) -> Tensors:
         call, trip, (dy, dx, dprobs) = self._call, self._trip, self._started
         del self._trip, self._started
-        weights, tensors = ExpertWeights(*kept[:4]), iter(kept[4:])
+        tensors = iter(kept)
+        weights = ExpertWeights.unflatten(tensors, self._layout)
+        buffers = self._buffers() if self._buffers else {}
         heights = [len(dy), *(sum(wave.receive_counts) for wave in call.waves)]
         batches = [
             Batch.unflatten(tensors, parts, (height, self._top_k), call.recipe.rotate)
             for parts, height in zip(self._parts, heights, strict=True)
         ]
-        work = _Backward(call, weights, batches, dy, (dx, dprobs))
+        work = _Backward(call, weights, buffers, batches, dy, (dx, dprobs))
         call.run(trip, work)
         trip.collect()
         dx = None if dx is None else dx.to(dy.dtype)
-        return [dx, None, dprobs, *map(work.weight_gradients.get, ExpertWeights._fields)]
+        return [dx, None, dprobs, *weights.flat_gradients(work.weight_gradients, buffers)]

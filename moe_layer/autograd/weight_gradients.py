@@ -2,24 +2,29 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from ..kernels import Kernels, OuterProduct, sum_dtype
+from ..kernels import Kernels, Matrices, OuterProduct, Stack, stand_in, sum_dtype
 
 
 class WeightGradients:
     """Collects terms for the `wanted` weights, [L, N, D] or a bias [L, D], and sums them in one go.
 
     Once the terms hold more than `max_bytes`, they are summed early into fp32 or wider. Either way
-    a gradient is rounded to its weight's dtype only once.
+    a gradient is rounded to its weight's dtype only once. A weight that has `buffers` gets its
+    terms added to those instead.
     """
 
     def __init__(
-        self, kernels: Kernels, wanted: Mapping[str, Tensor], max_bytes: int | None
+        self,
+        kernels: Kernels,
+        wanted: Mapping[str, Stack],
+        buffers: Mapping[str, Matrices],
+        max_bytes: int | None,
     ) -> None:
-        self._kernels, self._wanted, self._max_bytes = kernels, wanted, max_bytes
+        self._kernels, self._buffers, self._max_bytes = kernels, buffers, max_bytes
+        self._wanted = {name: stand_in(weight) for name, weight in wanted.items()}
         self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
         self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
         self._sums: dict[str, Tensor] = {}
@@ -41,20 +46,25 @@ class WeightGradients:
         return {
             name: self._sums.pop(name).to(like.dtype)
             if name in self._sums
-            else torch.zeros_like(like)
+            else like.new_zeros(like.shape)
             for name, like in self._wanted.items()
+            if name not in self._buffers
         }
 
     def _flush(self, last: bool) -> None:
         for name, terms in self._terms.items():
-            if not terms:
-                continue
-            like, started = self._wanted[name], name in self._sums
-            if not started:
-                dtype = like.dtype if last else sum_dtype(like.dtype)
-                self._sums[name] = like.new_empty(like.shape, dtype=dtype)
-            with record_function("moe_layer: backward weight gradients"):
-                out = self._sums[name].view(len(like), -1, like.shape[-1])
-                self._kernels.weight_gradient(terms, out, started)
-            terms.clear()
+            if terms:
+                with record_function("moe_layer: backward weight gradients"):
+                    self._kernels.weight_gradient(terms, *self._destination(name, last))
+                terms.clear()
         self._held_bytes.clear()
+
+    def _destination(self, name: str, last: bool) -> tuple[Stack, bool]:
+        """Where the next sum goes, and whether it adds to what is there."""
+        if name in self._buffers:
+            return self._buffers[name], True
+        like, started = self._wanted[name], name in self._sums
+        if not started:
+            dtype = like.dtype if last else sum_dtype(like.dtype)
+            self._sums[name] = like.new_empty(like.shape, dtype=dtype)
+        return self._sums[name].view(len(like), -1, like.shape[-1]), started

@@ -1,19 +1,33 @@
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
 from ..autograd import split
-from ..autograd.experts import ExpertWeights, Recipe
+from ..autograd.experts import Recipe
 from ..autograd.moe import MoeOperator, plan_call
+from ..autograd.weights import ExpertWeights, GradientBuffers
 from ..checks import Precision
 from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
-from ..comm.transport import GroupTransport
-from ..kernels import Activation, ActivationName, Backend, select, sum_dtype
+from ..comm.transport import GroupTransport, Transport
+from ..kernels import Activation, ActivationName, Backend, select, stand_in, sum_dtype
 
 DEFAULT_WORKSPACE_BYTES = 4 << 30
+
+
+class Options(NamedTuple):
+    """Those of `moe`, already checked."""
+
+    precision: Precision
+    strategy: Strategy
+    backend: Backend
+    activation: Activation
+    rotate: bool = True
+    recompute: bool = False
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
 
 
 def moe(
@@ -61,18 +75,38 @@ def moe(
         name: begins the messages of errors that involve other ranks.
     """
     transport = GroupTransport(group, name)
-    weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
     with sharing_faults(transport):
         check_options(
             precision, strategy, backend, activation, clamp, rotate, recompute, workspace_bytes
         )
-        function, int8 = Activation(activation, clamp), precision == "int8"
-        sizes = _check_tensors(x, expert_ids, probs, weights, function, int8)
-        checks.ids_in_range("expert_ids", expert_ids, len(down) * transport.size)
+    function = Activation.named(activation, clamp)
+    options = Options(precision, strategy, backend, function, rotate, recompute, workspace_bytes)
+    weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
+    return run_experts(transport, options, x, expert_ids, probs, weights, shared)
+
+
+def run_experts(
+    transport: Transport,
+    options: Options,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    weights: ExpertWeights,
+    shared: Callable[[], Tensor] | None = None,
+    buffers: GradientBuffers | None = None,
+) -> Tensor:
+    """`moe`, for integrations, whose weights need not be stacked."""
+    precision, strategy, backend, activation, rotate, recompute, workspace_bytes = options
+    with sharing_faults(transport):
+        int8 = precision == "int8"
+        tensors = {name: stand_in(weight) for name, weight in weights._asdict().items()}
+        sizes = _check_tensors(x, expert_ids, probs, ExpertWeights(**tensors), activation, int8)
+        checks.ids_in_range("expert_ids", expert_ids, sizes["local_experts"] * transport.size)
         if shared is not None and not callable(shared):
             raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
-        dtype = checks.compute_dtype("x", x, **weights._asdict())
-        recipe = Recipe(select(backend, x.device, dtype), dtype, function, int8, rotate, recompute)
+        dtype = checks.compute_dtype("x", x, **tensors)
+        kernels = select(backend, x.device, dtype)
+        recipe = Recipe(kernels, dtype, activation, int8, rotate, recompute)
         x, probs = x.to(dtype), probs.to(sum_dtype(dtype))
 
     settings = {
@@ -84,16 +118,17 @@ def moe(
         "rotate": rotate,
         "strategy": strategy,
         "workspace_bytes": workspace_bytes,
-        "activation": activation,
-        "clamp": clamp and float(clamp),
-        "gate_up_bias": gate_up_bias is not None,
-        "down_bias": down_bias is not None,
+        "activation": activation.name,
+        "clamp": activation.clamp and float(activation.clamp),
+        "gate_up_bias": weights.gate_up_bias is not None,
+        "down_bias": weights.down_bias is not None,
     }
     call = plan_call(
         transport, recipe, strategy, workspace_bytes, x, expert_ids, probs, weights, settings
     )
     anchor = split.anchor(x.device, bool(call.needs))
-    handle = split.start(MoeOperator(call), anchor, [x, expert_ids, probs, *weights])
+    operator = MoeOperator(call, weights.layout, buffers)
+    handle = split.start(operator, anchor, [x, expert_ids, probs, *weights.flatten()])
     if shared is None:
         return handle.wait()[1]
     term = shared()

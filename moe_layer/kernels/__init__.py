@@ -3,6 +3,7 @@
 from .activation import Activation, ActivationName
 from .backends import Backend, select
 from .int8 import Int8Rows
+from .matrices import Matrices, Stack, stand_in
 from .protocol import Kernels, OuterProduct, Rows, Weights, sum_dtype
 from .routes import Routes
 
@@ -12,10 +13,13 @@ __all__ = [
     "Backend",
     "Int8Rows",
     "Kernels",
+    "Matrices",
     "OuterProduct",
     "Routes",
     "Rows",
+    "Stack",
     "Weights",
     "select",
+    "stand_in",
     "sum_dtype",
 ]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .activation import Activation
 from .int8 import Int8Rows
+from .matrices import Stack
 from .routes import Routes
 
 
@@ -28,7 +29,7 @@ class PackedWeights:
 
 
 Rows = Tensor | Int8Rows
-Weights = Tensor | PackedWeights
+Weights = Stack | PackedWeights
 
 
 class OuterProduct(NamedTuple):
@@ -57,7 +58,7 @@ class Kernels(Protocol):
 
     def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor: ...
 
-    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         """Quantises once, for several calls. `gated` weights are for a gated `gate_up`."""
 
     def sum_rows(
@@ -95,7 +96,7 @@ class Kernels(Protocol):
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Tensor,
+        weights_LHI: Stack,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
@@ -104,6 +105,6 @@ class Kernels(Protocol):
         """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from the output's gradient."""
 
     def weight_gradient(
-        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         """Sets out[e], or adds to it, the sum over all terms and over expert e's rows."""

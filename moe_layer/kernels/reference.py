@@ -9,6 +9,7 @@ from torch import Tensor
 from . import int8
 from .activation import Activation
 from .int8 import Int8Rows
+from .matrices import Stack
 from .protocol import OuterProduct, PackedWeights, Rows, Weights, sum_dtype
 from .routes import Routes
 
@@ -34,13 +35,13 @@ def _spans(offsets: Tensor, gather: Tensor | None) -> Iterator[slice | Tensor]:
 
 def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -> Tensor:
     if isinstance(rows, Tensor):
-        assert isinstance(weights, Tensor)
+        assert not isinstance(weights, PackedWeights)
         wide = sum_dtype(rows.dtype)
         return rows[span].to(wide) @ weights[expert].to(wide).T
-    if isinstance(weights, Tensor):
-        matrix = int8.quantize(weights[expert], rows.rotated, bf16_scales=True)
-    else:
+    if isinstance(weights, PackedWeights):
         matrix = weights.storage[expert]
+    else:
+        matrix = int8.quantize(weights[expert], rows.rotated, bf16_scales=True)
     sums = integer_matmul(rows.values[span], matrix.values)
     return sums.float() * rows.scales[span, None] * matrix.scales
 
@@ -62,7 +63,7 @@ class ReferenceKernels:
     def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
         return int8.dequantize(x_TD).to(dtype)
 
-    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         matrices = [int8.quantize(matrix, rotate, bf16_scales=True) for matrix in weights_LND]
         return PackedWeights(weights_LND.shape, matrices)
 
@@ -113,7 +114,7 @@ class ReferenceKernels:
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Tensor,
+        weights_LHI: Stack,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
@@ -128,9 +129,9 @@ class ReferenceKernels:
         return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
 
     def weight_gradient(
-        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
-        wide = sum_dtype(out_LND.dtype)
+        wide = sum_dtype(out_LND[0].dtype)
         lefts = [_spans(term.offsets, term.left_gather) for term in terms]
         rights = [_spans(term.offsets, term.right_gather) for term in terms]
         for out in out_LND:

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from ..activation import Activation
 from ..int8 import Int8Rows, rotation_factors
+from ..matrices import Matrices, Stack
 from ..protocol import OuterProduct, PackedWeights, Rows, Weights
 from ..routes import Routes
 
@@ -47,19 +49,26 @@ def _rotation(rotate: bool, depth: int) -> Tensor | None:
     return rotation_factors(depth, torch.device("cpu")) if rotate else None
 
 
+def _arrays(stack: Stack) -> list[Any]:
+    """Capsules, since there may be hundreds, and a tensor takes ten times as long to hand over."""
+    return [to_dlpack(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
+
+
 def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
     if isinstance(weights, PackedWeights):
         return weights.storage
     if isinstance(rows, Int8Rows):
         rotation = _rotation(rows.rotated, weights.shape[2])
-        return _native.Weights(_plain(weights), False, gated, rotation)
-    transposed = not gated and not weights.is_contiguous() and weights.mT.is_contiguous()
-    return _native.Weights(_plain(weights.mT if transposed else weights), transposed, gated, None)
+        return _native.Weights(_arrays(weights), False, gated, rotation)
+    first = weights[0]
+    transposed = not gated and not first.is_contiguous() and first.T.is_contiguous()
+    return _native.Weights(_arrays(weights.mT if transposed else weights), transposed, gated, None)
 
 
 def _activation(activation: Activation) -> Any:
     clamp = math.inf if activation.clamp is None else activation.clamp
-    return _native.Activation(_native.Function[activation.curve], activation.gated, clamp)
+    curve = _native.Function[activation.curve]
+    return _native.Activation(curve, activation.gated, clamp, activation.offset)
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -102,9 +111,9 @@ class CpuKernels:
         self._native.dequantize(_rows(x_TD), rotation, out, torch.get_num_threads())
         return out
 
-    def pack(self, weights_LND: Tensor, rotate: bool, gated: bool) -> PackedWeights:
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         experts, _, depth = weights_LND.shape
-        source = _native.Weights(_plain(weights_LND), False, gated, _rotation(rotate, depth))
+        source = _native.Weights(_arrays(weights_LND), False, gated, _rotation(rotate, depth))
         packed = source.with_storage(
             _empty(experts, source.columns, -(-depth // 4), dtype=torch.int32),
             _empty(experts, source.columns, dtype=torch.float32),
@@ -180,7 +189,7 @@ class CpuKernels:
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Tensor,
+        weights_LHI: Stack,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
@@ -205,7 +214,7 @@ class CpuKernels:
         return dz, hidden, dprobs
 
     def weight_gradient(
-        self, terms: Sequence[OuterProduct], out_LND: Tensor, accumulate: bool
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         arrays = [
             (
@@ -217,4 +226,5 @@ class CpuKernels:
             )
             for term in terms
         ]
-        self._native.weight_gradient(arrays, out_LND, accumulate, torch.get_num_threads())
+        out = list(map(to_dlpack, out_LND if isinstance(out_LND, Matrices) else [out_LND]))
+        self._native.weight_gradient(arrays, out, accumulate, torch.get_num_threads())

@@ -26,10 +26,16 @@ struct Curve {
   Floats value, slope;
 };
 
-MOE_INLINE Curve silu(Floats x) {
-  const Floats decay = exp_of_negative(-absolute(x));
-  const Floats sigmoid = (x < 0 ? decay : splat(1)) / (1 + decay), value = x * sigmoid;
-  return {value, multiply_add(value, 1 - sigmoid, sigmoid)};
+// x * sigmoid(inner), where x * d(inner)/dx is `stretch`.
+MOE_INLINE Curve sigmoid_weighted(Floats x, Floats inner, Floats stretch) {
+  const Floats decay = exp_of_negative(-absolute(inner));
+  const Floats sigmoid = (inner < 0 ? decay : splat(1)) / (1 + decay);
+  return {x * sigmoid, multiply_add(stretch * sigmoid, 1 - sigmoid, sigmoid)};
+}
+
+MOE_INLINE Curve tanh_gelu(Floats x) {
+  const Floats linear = 1.59576912f * x, cubic = 0.044715f * x * x * linear;
+  return sigmoid_weighted(x, linear + cubic, linear + 3 * cubic);
 }
 
 // The normal tail is formula 7.1.26 of Abramowitz and Stegun: absolute error below 1e-7.
@@ -44,8 +50,10 @@ MOE_INLINE Curve gelu(Floats x) {
 }
 
 MOE_INLINE Curve evaluate(Function function, Floats x) {
-  if (function == Function::silu) return silu(x);
+  if (function == Function::silu) return sigmoid_weighted(x, x, x);
   if (function == Function::gelu) return gelu(x);
+  if (function == Function::quick_gelu) return sigmoid_weighted(x, 1.702f * x, 1.702f * x);
+  if (function == Function::tanh_gelu) return tanh_gelu(x);
   const Floats positive = x < 0 ? Floats{} : x;
   if (function == Function::relu2) return {positive * positive, 2 * positive};
   return {positive, x <= 0 ? Floats{} : splat(1)};
@@ -61,8 +69,8 @@ MOE_INLINE Activated activate(const Activation& activation, Floats gate, Floats 
   Curve curve = evaluate(activation.function, gate > limit ? limit : gate);
   curve.slope = gate > limit ? Floats{} : curve.slope;
   if (!activation.gated) return {curve.value, curve.slope, Floats{}};
-  const Floats clamped = up > limit ? limit : up < -limit ? -limit : up;
-  return {curve.value * clamped, curve.slope * clamped,
+  const Floats factor = (up > limit ? limit : up < -limit ? -limit : up) + activation.offset;
+  return {curve.value * factor, curve.slope * factor,
           absolute(up) > limit ? Floats{} : curve.value};
 }
 

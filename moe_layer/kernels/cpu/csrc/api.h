@@ -46,12 +46,12 @@ struct Indexed {
 
 // One [outputs, depth] matrix per expert.
 struct Weights {
-  Matrix stacked;  // [experts * outputs, depth], or [experts * depth, outputs] if transposed
+  const Matrix* matrices = nullptr;  // each stored as [depth, outputs] if transposed
   Index experts = 0, outputs = 0, depth = 0;
   bool transposed = false;
   bool gated = false;
   const float* rotation = nullptr;  // [depth]; applied before quantising
-  Word* packed = nullptr;           // [experts, columns(), ceil(depth / 4)], instead of stacked
+  Word* packed = nullptr;           // [experts, columns(), ceil(depth / 4)], instead of matrices
   float* packed_scales = nullptr;   // [experts, columns()]
 
   // The outputs as the kernels count them: in whole bands.
@@ -61,12 +61,13 @@ struct Weights {
   }
 };
 
-enum class Function { silu, gelu, relu, relu2 };
+enum class Function { silu, gelu, quick_gelu, tanh_gelu, relu, relu2 };
 
 struct Activation {
   Function function;
   bool gated;
-  float clamp;  // infinity for none
+  float clamp;   // infinity for none
+  float offset;  // added to `up`, after the clamp
 };
 
 struct OuterProduct {
@@ -92,7 +93,7 @@ struct Kernels {
   void (*down_backward)(const Indexed& dy, const Weights& weights, const Groups& groups,
                         const float* probs, const Activation& activation, const Matrix& z,
                         const Matrix& dz, const Matrix& hidden, float* dprobs, int threads);
-  void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix& out,
+  void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix* out,
                           bool accumulate, int threads);
 };
 

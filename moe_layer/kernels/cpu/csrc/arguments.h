@@ -3,10 +3,12 @@
 
 #include <nanobind/ndarray.h>
 
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "api.h"
 
@@ -98,33 +100,44 @@ inline Indexed indexed(const Matrix& matrix, const Optional& index, const Groups
   return {matrix};
 }
 
-// A contiguous [experts, rows, columns] array as one matrix.
-inline Matrix stacked_of(const Array& array, const char* name) {
-  require(array.ndim() == 3 && array.size() > 0 && is_contiguous(array), name,
-          "be contiguous, with three axes, none empty");
-  const Dtype dtype = dtype_of(array, name);
-  require(dtype != Dtype::i8, name, "be floating");
-  const Index columns = array.shape(2), item = array.itemsize();
-  return {static_cast<char*>(array.data()),
-          dtype,
-          Index(array.size()) / columns,
-          columns,
-          item,
-          columns * item};
+// One matrix for each expert, from contiguous arrays of one [rows, columns] or of several.
+inline std::vector<Matrix> matrices_of(const std::vector<Array>& arrays, const char* name) {
+  std::vector<Matrix> matrices;
+  require(!arrays.empty(), name, "cover an expert");
+  for (const Array& array : arrays) {
+    const size_t axes = array.ndim();
+    require((axes == 2 || axes == 3) && array.size() > 0 && is_contiguous(array), name,
+            "be contiguous, with two or three axes, none empty");
+    const Dtype dtype = dtype_of(array, name);
+    require(dtype != Dtype::i8, name, "be floating");
+    const Index rows = array.shape(axes - 2), columns = array.shape(axes - 1);
+    const Index item = array.itemsize();
+    for (Index first = 0; first < Index(array.size()); first += rows * columns)
+      matrices.push_back({static_cast<char*>(array.data()) + first * item, dtype, rows, columns,
+                          item, columns * item});
+    require(
+        dtype == matrices[0].dtype && rows == matrices[0].rows && columns == matrices[0].columns,
+        name, "have one shape and dtype for all experts");
+  }
+  return matrices;
 }
 
-// Weights, with the arrays that keep their memory alive.
+// Weights, with what keeps their memory alive.
 struct WeightsArgument {
   Weights view;
-  Array array;
+  std::vector<Array> arrays;
+  std::shared_ptr<const std::vector<Matrix>> matrices;
   Optional rotation;
 
-  WeightsArgument(const Array& values, bool transposed, bool gated, const Optional& rotation_)
-      : array(values), rotation(rotation_) {
-    view.stacked = stacked_of(values, "weights");
-    view.experts = values.shape(0);
-    view.outputs = values.shape(transposed ? 2 : 1);
-    view.depth = values.shape(transposed ? 1 : 2);
+  WeightsArgument(const std::vector<Array>& values, bool transposed, bool gated,
+                  const Optional& rotation_)
+      : arrays(values),
+        matrices(std::make_shared<std::vector<Matrix>>(matrices_of(values, "weights"))),
+        rotation(rotation_) {
+    view.matrices = matrices->data();
+    view.experts = matrices->size();
+    view.outputs = transposed ? view.matrices->columns : view.matrices->rows;
+    view.depth = transposed ? view.matrices->rows : view.matrices->columns;
     view.transposed = transposed;
     view.gated = gated;
     view.rotation = elements<float>(rotation, view.depth, "rotation");

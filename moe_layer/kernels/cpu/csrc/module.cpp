@@ -133,9 +133,9 @@ void down_backward(const InstructionSet& set, const Array& dy, const Array& toke
                              row_dprobs, threads);
 }
 
-void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms, const Array& out,
-                     bool accumulate, int threads) {
-  const Matrix result = stacked_of(out, "out");
+void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
+                     const std::vector<Array>& out, bool accumulate, int threads) {
+  const std::vector<Matrix> results = matrices_of(out, "out");
   require(!terms.empty(), "terms", "not be empty");
   std::vector<OuterProduct> products;
   for (const auto& [left, left_gather, right, right_gather, offsets] : terms) {
@@ -144,16 +144,17 @@ void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms, 
                                indexed(floats_of(right, "right"), right_gather, groups, "right"),
                                groups};
     products.push_back(product);
-    require(groups.experts == Index(out.shape(0)) &&
-                product.left.matrix.columns == Index(out.shape(1)) &&
-                product.right.matrix.columns == result.columns,
+    require(groups.experts == Index(results.size()) &&
+                product.left.matrix.columns == results[0].rows &&
+                product.right.matrix.columns == results[0].columns,
             "out", "be [experts, left's width, right's width]");
     require(product.left.matrix.dtype == products[0].left.matrix.dtype &&
                 product.right.matrix.dtype == products[0].right.matrix.dtype,
             "terms", "agree in their dtypes");
   }
   Released released;
-  set.kernels->weight_gradient(products.data(), products.size(), result, accumulate, threads);
+  set.kernels->weight_gradient(products.data(), products.size(), results.data(), accumulate,
+                               threads);
 }
 
 }  // namespace
@@ -168,14 +169,16 @@ NB_MODULE(_native, module) {
   nb::enum_<Function>(module, "Function")
       .value("silu", Function::silu)
       .value("gelu", Function::gelu)
+      .value("quick_gelu", Function::quick_gelu)
+      .value("tanh_gelu", Function::tanh_gelu)
       .value("relu", Function::relu)
       .value("relu2", Function::relu2);
 
-  nb::class_<Activation>(module, "Activation").def(nb::init<Function, bool, float>());
+  nb::class_<Activation>(module, "Activation").def(nb::init<Function, bool, float, float>());
 
   nb::class_<WeightsArgument>(module, "Weights")
-      .def(nb::init<const Array&, bool, bool, const Optional&>(), "values"_a, "transposed"_a,
-           "gated"_a, "rotation"_a.none())
+      .def(nb::init<const std::vector<Array>&, bool, bool, const Optional&>(), "values"_a,
+           "transposed"_a, "gated"_a, "rotation"_a.none())
       .def("with_storage", &WeightsArgument::with_storage)
       .def_prop_ro("columns", [](const WeightsArgument& self) { return self.view.columns(); });
 

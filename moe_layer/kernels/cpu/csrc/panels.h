@@ -114,14 +114,14 @@ class WeightPanels {
     if (weights_.packed)
       return chunks.add(packed_words(block), block.width * block.steps * sizeof(Word));
     const Index first = block.first_step * Product::kPerWord, count = values_in(block);
+    const Matrix& matrix = weights_.matrices[block.expert];
     if (weights_.transposed) {
       for (Index k = first; k < first + count; ++k)
-        chunks.add(weights_.stacked, block.expert * weights_.depth + k, block.column, block.width);
+        chunks.add(matrix, k, block.column, block.width);
       return;
     }
     for (Index column = block.column; column < block.column + block.width; ++column)
-      if (const Index row = row_of(block.expert, column); row >= 0)
-        chunks.add(weights_.stacked, row, first, count);
+      if (const Index row = row_of(column); row >= 0) chunks.add(matrix, row, first, count);
   }
 
  private:
@@ -142,23 +142,22 @@ class WeightPanels {
                    weights_.depth - block.first_step * Product::kPerWord);
   }
 
-  // The stacked row behind a column, or -1 for padding.
-  Index row_of(Index expert, Index column) const {
-    const Index first = expert * weights_.outputs;
-    if (!weights_.gated) return column < weights_.outputs ? first + column : -1;
+  // The row behind a column, or -1 for padding.
+  Index row_of(Index column) const {
+    if (!weights_.gated) return column < weights_.outputs ? column : -1;
     constexpr Index kHalf = kBand / 2;
     const Index width = weights_.outputs / 2, unit = column / kBand * kHalf + column % kHalf;
-    return unit < width ? first + unit + (column & kHalf ? width : 0) : -1;
+    return unit < width ? unit + (column & kHalf ? width : 0) : -1;
   }
 
   void pack(const Block& block, Word* words, float* scales) {
     if constexpr (!kIsInt8<Product>) {
       if (weights_.transposed) {
-        const Matrix stacked = weights_.stacked;
-        const Index first = block.expert * weights_.depth, column = block.column;
-        const auto row_at = [=](Index k) { return stacked.at(first + k, column); };
+        const Matrix matrix = weights_.matrices[block.expert];
+        const Index column = block.column;
+        const auto row_at = [=](Index k) { return matrix.at(k, column); };
         const Index count = smaller(block.width, weights_.outputs - column);
-        return pack_down_rows<Product>(stacked.dtype, row_at, weights_.depth, count, block, words);
+        return pack_down_rows<Product>(matrix.dtype, row_at, weights_.depth, count, block, words);
       }
     }
     const Index stride = padded_stride(block.steps);
@@ -171,9 +170,10 @@ class WeightPanels {
 
   // Writes the words of the kLanes rows behind the columns from `column` on.
   void encode_rows(const Block& block, Index column, Word* rows, Index stride, float* scales) {
-    const Index first = row_of(block.expert, column);
+    const Matrix& matrix = weights_.matrices[block.expert];
+    const Index first = row_of(column);
     Index count = kLanes;
-    for (; count && row_of(block.expert, column + count - 1) < 0; --count) {
+    for (; count && row_of(column + count - 1) < 0; --count) {
       std::memset(rows + (count - 1) * stride, 0, stride * sizeof(Word));
       scales[count - 1] = 0;
     }
@@ -184,14 +184,14 @@ class WeightPanels {
       for (Index i = 0; i <= count; ++i) {
         if (i < count)
           scales[i] = round_up_to_bf16(
-              rotate_row(weights_.stacked, first + i, weights_.rotation, rotated + i % 2 * padded));
+              rotate_row(matrix, first + i, weights_.rotation, rotated + i % 2 * padded));
         if (i > 0)
           round_row(rotated + (i - 1) % 2 * padded, weights_.depth, scales[i - 1], kUnsignedZero,
                     rows + (i - 1) * stride);
       }
     } else {
       for (Index i = 0; i < count; ++i)
-        encode_row<Product>(weights_.stacked, first + i, block.first_step * Product::kPerWord,
+        encode_row<Product>(matrix, first + i, block.first_step * Product::kPerWord,
                             values_in(block), rows + i * stride);
     }
   }

@@ -11,13 +11,12 @@ namespace {
 template <class Product>
 class OuterProductWorker {
  public:
-  OuterProductWorker(const OuterProduct* terms, Index num_terms, const Matrix& out, bool accumulate)
-      : terms_(terms), num_terms_(num_terms), store_{{out}, accumulate} {}
+  OuterProductWorker(const OuterProduct* terms, Index num_terms, bool accumulate)
+      : terms_(terms), num_terms_(num_terms), store_{{}, accumulate} {}
 
-  void multiply(Index expert, Index first_output, Index outputs) {
-    const Matrix& out = store_.out.matrix;
-    const Index first_row = expert * terms_->left.matrix.columns + first_output;
-    collect_rows(expert, first_output);
+  void multiply(Index expert, const Matrix& out, Index first_row, Index outputs) {
+    store_.out.matrix = out;
+    collect_rows(expert, first_row);
     const Index depth = pairs_.size(), steps = divide_up(depth, Product::kPerWord);
     if (depth == 0) {
       if (!store_.accumulate) std::memset(out.at(first_row), 0, outputs * out.row_bytes);
@@ -99,14 +98,14 @@ class OuterProductWorker {
 
   const OuterProduct* terms_;
   const Index num_terms_;
-  const StoreRows store_;
+  StoreRows store_;
   std::vector<RowPair> pairs_;
   Buffer<Word> left_, staged_, panels_;
   Sweeper<Product> sweeper_;
 };
 
 template <class Product>
-void sum_outer_products(const OuterProduct* terms, Index num_terms, const Matrix& out,
+void sum_outer_products(const OuterProduct* terms, Index num_terms, const Matrix* out,
                         bool accumulate, int threads) {
   constexpr Index kMaxOutputsPerTask = 512;
   const Index experts = terms->groups.experts, outputs = terms->left.matrix.columns;
@@ -114,15 +113,15 @@ void sum_outer_products(const OuterProduct* terms, Index num_terms, const Matrix
   const Index per_task = smaller(round_up(wanted, kBand), kMaxOutputsPerTask);
   const Index parts = divide_up(outputs, per_task);
   share(experts * parts, threads, [&](Tasks& tasks) {
-    OuterProductWorker<Product> worker(terms, num_terms, out, accumulate);
+    OuterProductWorker<Product> worker(terms, num_terms, accumulate);
     for (Index task; tasks.claim(task);) {
-      const Index first = task % parts * per_task;
-      worker.multiply(task / parts, first, smaller(per_task, outputs - first));
+      const Index expert = task / parts, first = task % parts * per_task;
+      worker.multiply(expert, out[expert], first, smaller(per_task, outputs - first));
     }
   });
 }
 
-void weight_gradient(const OuterProduct* terms, Index num_terms, const Matrix& out, bool accumulate,
+void weight_gradient(const OuterProduct* terms, Index num_terms, const Matrix* out, bool accumulate,
                      int threads) {
   if (terms->left.matrix.dtype == Dtype::bf16 && terms->right.matrix.dtype == Dtype::bf16)
     return sum_outer_products<Bf16Product>(terms, num_terms, out, accumulate, threads);
