@@ -1,22 +1,35 @@
 # Each target builds .venv first if it has to. TRAIN_ARGS, TEST_ARGS and BENCH_ARGS are passed on.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 RANKS ?= 2
 BIN := .venv/bin
+NEWEST := build/newest
 TORCH := torch==2.13.0
 CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
 # Keeps freed memory in the process, for us and for the peers: fresh pages cost about 1 ms per MiB.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
+TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
+  $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: train test lint sanitize bench bench-strategies bench-overlap bench-accuracy clean
+.PHONY: train train-megatron test test-megatron-newest lint sanitize clean
+.PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy
 
 train: .venv/examples.installed
 	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
-	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
-	  $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) \
-	  examples/train.py $(TRAIN_ARGS)
+	$(TORCHRUN) examples/train.py $(TRAIN_ARGS)
+
+train-megatron: .venv/all.installed
+	$(TORCHRUN) examples/train_megatron.py $(TRAIN_ARGS)
 
 test: .venv/all.installed
 	$(BIN)/pytest $(TEST_ARGS)
+
+# In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
+test-megatron-newest:
+	test -d $(NEWEST) || $(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet $(TORCH)
+	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
+	$(NEWEST)/bin/pytest tests/test_megatron_*.py $(TEST_ARGS)
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .
@@ -40,6 +53,9 @@ bench-strategies: .venv/all.installed
 
 bench-overlap: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.overlap $(BENCH_ARGS)
+
+bench-megatron: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.adapter $(BENCH_ARGS)
 
 bench-accuracy: .venv/examples.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.accuracy $(BENCH_ARGS)

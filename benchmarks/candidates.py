@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moe_layer import MoEConfig, MoELayer
 
-from .workload import Workload
+from .workload import Shape, Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -97,16 +97,14 @@ def transformers_block(work: Workload, dtype: torch.dtype) -> Candidate:
     return _filled(block, lambda x: block(x[None])[0], weights, work)
 
 
-def megatron_layer(work: Workload, dtype: torch.dtype, dispatcher: str) -> Candidate:
-    """Needs `megatron_cpu.enable` and `initialize` first."""
-    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-    from megatron.core.transformer import TransformerConfig, build_module
+def megatron_config(shape: Shape, dtype: torch.dtype, dispatcher: str, **settings: Any) -> Any:
+    from megatron.core.transformer import TransformerConfig
 
-    shape = work.shape
-    config = TransformerConfig(
-        num_layers=1,
-        num_attention_heads=1,
+    return TransformerConfig(
+        num_attention_heads=8,
         hidden_size=shape.hidden_size,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
         moe_ffn_hidden_size=shape.expert_size,
         num_moe_experts=shape.num_experts,
         moe_router_topk=shape.top_k,
@@ -118,10 +116,24 @@ def megatron_layer(work: Workload, dtype: torch.dtype, dispatcher: str) -> Candi
         add_bias_linear=False,
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        perform_initialization=False,
+        **settings,
     )
-    spec = get_moe_module_spec(use_te=False, num_experts=shape.num_experts)
-    layer = build_module(spec, config=config)
+
+
+def megatron_layer(
+    work: Workload, dtype: torch.dtype, dispatcher: str, with_ours: bool = False
+) -> Candidate:
+    """Needs `megatron_cpu.enable` and `initialize` first."""
+    from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
+    from megatron.core.transformer import build_module
+
+    from moe_layer.integrations.megatron import use_moe_layer
+
+    config = megatron_config(
+        work.shape, dtype, dispatcher, num_layers=1, perform_initialization=False
+    )
+    spec = get_moe_module_spec(use_te=False, num_experts=work.shape.num_experts)
+    layer = build_module(use_moe_layer(spec) if with_ours else spec, config=config)
     layer.set_layer_number(1)
     experts = layer.experts.local_experts
     first, second = [e.linear_fc1.weight for e in experts], [e.linear_fc2.weight for e in experts]

@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import cast
 
+import megatron_cpu
 import torch
 import torch.distributed as dist
 
@@ -15,16 +16,22 @@ from moe_layer.autograd.sizes import sizes_of
 from moe_layer.comm import cost
 from moe_layer.comm.schedules import Strategy
 
-from . import candidates, megatron_cpu, network, timeline
+from . import candidates, network, timeline
 from .candidates import Candidate
-from .measure import STEP, check, conditions, interleave, median, standard_error
+from .measure import STEP, check, conditions, interleave
 from .workload import SHAPES, make_workload
 
 SHAPE = SHAPES["fine"]
 FREE, SLOW, SLOWER = "free link", "slow link", "3x slower"
 WIRE_SHARE = 1 / 3  # of the blocking schedule's compute time, on the slow link
 _LEGS = 4
+_QUIET = 0.2
 Seconds = dict[tuple[str, str], torch.Tensor]  # of each round, by candidate and link
+
+
+def quiet(seconds: torch.Tensor) -> float:
+    """Other work on either rank's core only ever adds time, and can add more than the wire does."""
+    return float(seconds.quantile(_QUIET))
 
 
 def bytes_per_step(candidate: Candidate, link: network.Link) -> float:
@@ -64,7 +71,7 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
 
     # Each of the blocking schedule's legs starts after a pause, so its first burst takes no time.
     shaped_bytes = sent["alltoall"] - _LEGS * network.BURST_BYTES
-    compute = median(interleave({FREE: ours["alltoall"].step}, 9)[FREE][:, STEP])
+    compute = quiet(interleave({FREE: ours["alltoall"].step}, rounds)[FREE][:, STEP])
     speed = shaped_bytes / (WIRE_SHARE * compute)
     speeds = {FREE: math.inf} | ({SLOW: speed, SLOWER: speed / 3} if link.can_be_shaped else {})
 
@@ -93,15 +100,18 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
 
 def report(seconds: Seconds, kind: str, speed: float, wire: float, remote: bool) -> None:
     blocking = seconds["alltoall", FREE]
-    compute = median(blocking)
+    compute = quiet(blocking)
     details = f"{speed / 1e6:.1f} MB/s, wire {1e3 * wire:.0f} ms = {wire / compute:.2f} of compute"
     print(f"{kind}: {details if wire else 'not shaped'}")
     for name in (name for name, link_kind in seconds if link_kind == kind):
-        row = f"  {name:14}{1e3 * median(seconds[name, kind]):6.0f} ms"
+        row = f"  {name:14}{1e3 * quiet(seconds[name, kind]):6.0f} ms"
         if wire and not name.startswith("Megatron"):
-            hidden = 1 - (seconds[name, kind] - blocking) / wire
+            hidden = 1 - (quiet(seconds[name, kind]) - compute) / wire
+            resampled = torch.randint(len(blocking), (1000, len(blocking)))
+            again = [t[resampled].quantile(_QUIET, 1) for t in (seconds[name, kind], blocking)]
+            error = float((again[0] - again[1]).std()) / wire
             predicted = 1 - (predict(name, remote, compute, wire) - compute) / wire
-            row += f"  hides {median(hidden):4.0%} +- {standard_error(hidden):3.0%}"
+            row += f"  hides {hidden:4.0%} +- {error:3.0%}"
             row += f"  (cost model: {round(100 * predicted)}%)"
         print(row, flush=True)
 

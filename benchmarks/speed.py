@@ -5,12 +5,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
+import megatron_cpu
 import torch
 from matplotlib.figure import Figure
 
 from moe_layer import comm
 
-from . import candidates, megatron_cpu
+from . import candidates
 from .measure import FORWARD, STEP, check, conditions, interleave, median
 from .workload import SHAPES, Shape, make_workload
 

@@ -2,9 +2,10 @@
 
 import argparse
 
+import megatron_cpu
 import torch.distributed as dist
 
-from . import candidates, megatron_cpu, network
+from . import candidates, network
 from .measure import STEP, check, conditions, interleave, median, standard_error
 from .workload import SHAPES, Shape, make_workload
 

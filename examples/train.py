@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import corpus
+import nvidia_apex
 import torch
 import torch.distributed as dist
 from byte_model import ByteModel
@@ -92,7 +93,9 @@ def train(
     model: ByteModel, data: Tensor, steps: int, seed: int, world: comm.World
 ) -> Iterator[dict[str, float]]:
     """Yields each step's metrics."""
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, (0.9, 0.95), fused=True)
+    optimizer = nvidia_apex.adamw(
+        model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.01
+    )
     warm_up = math.ceil(steps / 20)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warm_up, 1, 2 * (1 - step / steps))

@@ -18,7 +18,9 @@ from moe_layer.comm import pairwise
 
 # Forking from a server that has imported torch saves seconds per process.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.testing", "torch._dynamo", "pytest", "moe_layer"])
+_context.set_forkserver_preload(
+    ["torch.testing", "torch._dynamo", "pytest", "moe_layer", "megatron.core.models.gpt"]
+)
 
 
 def _main(rank, size, folder, timeout, module, name, arguments):

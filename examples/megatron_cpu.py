@@ -5,9 +5,12 @@ and touch neither its arithmetic nor its collectives. They last as long as the p
 """
 
 import contextlib
+import functools
 import importlib
 import logging
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -35,18 +38,54 @@ def _replace(owner: Any, **values: Any) -> None:
         setattr(owner, name, value)
 
 
-def enable(compiled: bool = False) -> None:
-    """Call this before anything imports megatron. `compiled` keeps its torch.compile fusions."""
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*arguments: Any, **options: Any) -> Any:
+        if "device" in options and "cuda" in str(options["device"]):
+            options["device"] = _CPU
+        return factory(*arguments, **options)
+
+    return make
+
+
+def _type_for_optimizers(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """Megatron's optimizers recognise a dtype by a name such as "torch.cuda.FloatTensor"."""
+    if arguments or options or ".optimizer" not in sys._getframe(1).f_globals["__name__"]:
+        return torch._C.TensorBase.type(tensor, *arguments, **options)
+    return torch._C.TensorBase.type(tensor).replace("torch", "torch.cuda")
+
+
+def _allow_sequence_parallel_norms() -> None:
+    """Torch's norms work token by token, as apex's do. They only lack the mark that has their
+    gradients summed over the tensor-parallel ranks."""
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    refusing = WrappedTorchNorm.__new__
+
+    def build(cls: type, config: Any, *arguments: Any, **options: Any) -> Any:
+        with mock.patch.object(config, "sequence_parallel", False):
+            norm = refusing(cls, config, *arguments, **options)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+    _replace(WrappedTorchNorm, __new__=build)
+
+
+@functools.cache
+def enable() -> None:
     if torch.cuda.is_available():
         raise RuntimeError("set CUDA_VISIBLE_DEVICES= to run Megatron on the CPU")
     noise = "Apex|Transformer Engine|absl|full scope|fp32 routing|_tensor` is deprecated"
     warnings.filterwarnings("ignore", message=f".*({noise})")
-    eager = mock.patch("torch.compile", lambda function=None, **_: function or (lambda f: f))
-    with contextlib.nullcontext() if compiled else eager:
-        importlib.import_module("megatron.core")
+    importlib.import_module("megatron.core")
+    torch.compiler.set_stance("force_eager")  # or each small fusion starts a C++ compiler
+    _allow_sequence_parallel_norms()
 
+    factories = "tensor", "zeros", "ones", "empty", "full", "arange"
+    _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in factories})
     stream = _FinishedStream()
-    _replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor)
+    _replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor, type=_type_for_optimizers)
     _replace(
         torch.cuda,
         current_device=lambda: _CPU,

@@ -1,0 +1,1 @@
+"""Adapters for frameworks. Each imports its framework; this package imports none."""

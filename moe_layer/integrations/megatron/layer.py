@@ -1,0 +1,132 @@
+"""Megatron's MoELayer with everything after the router replaced."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
+from torch import Tensor
+
+from ... import checks
+from ...checks import Precision
+from ...comm.header import sharing_faults
+from ...comm.schedules import Strategy
+from ...comm.transport import GroupTransport
+from ...functional._moe import Options, run_experts
+from ...kernels import Backend
+from . import parameters, settings
+
+
+class Choices(NamedTuple):
+    precision: Precision | Callable[[int], Precision]
+    strategy: Strategy
+    backend: Backend
+
+
+class Routing(NamedTuple):
+    expert_ids: Tensor
+    probs: Tensor
+
+
+class MegatronMoELayer(MoELayer):  # type: ignore[misc]
+    """Overrides the stages and not `forward`, so that the router's arguments and recompute follow
+    the installed Megatron. All our work is in one stage, where its parts can overlap."""
+
+    def __init__(
+        self, config: TransformerConfig, choices: Choices, pg_collection: Any = None, **stock: Any
+    ) -> None:
+        settings.refuse_unsupported(config)
+        groups = pg_collection or get_default_pg_collection()
+        with _without_optional_libraries(config):
+            super().__init__(config, pg_collection=groups, **stock)
+        self._slices = groups.expt_tp.size()
+        if groups.tp_ep.rank() != groups.ep.rank() * self._slices + groups.expt_tp.rank():
+            raise ValueError("moe_layer needs a rank order with tp before ep")
+        unlike_dense = groups.ep.size() > 1 or self._slices != groups.tp.size()
+        parameters.take_over(self.experts, unlike_dense)
+        self._choices, self._transport = choices, GroupTransport(groups.tp_ep, "MoE layer")
+        self._choose_options(self.layer_number or 1)
+
+    def set_layer_number(self, layer_number: int) -> None:
+        super().set_layer_number(layer_number)
+        self._transport.name = f"MoE layer {layer_number}"
+        self._choose_options(layer_number)
+
+    def _choose_options(self, layer_number: int) -> None:
+        precision, strategy, backend = self._choices
+        precision = precision(layer_number) if callable(precision) else precision
+        checks.choice(f"the precision of layer {layer_number}", precision, Precision)
+        if settings.keeps_full_precision(self.config, layer_number):
+            precision = "float"
+        self._options = Options(precision, strategy, backend, settings.activation_of(self.config))
+
+    def extra_repr(self) -> str:
+        return f"precision={self._options.precision}, strategy={self._options.strategy}"
+
+    def shared_experts_compute(self, hidden_states: Tensor) -> None:
+        """Left until the answers travel."""
+
+    def preprocess(
+        self, hidden_states: Tensor, probs_TE: Tensor, routing_map: Tensor, *_: Any, **__: Any
+    ) -> tuple[Tensor, Routing]:
+        ids = routing_map.long() if routing_map.dtype != torch.bool else None
+        if ids is None:
+            # Padding to capacity flags further experts, of weight 0; the real ones come first.
+            order = probs_TE.detach().abs().masked_fill_(~routing_map, -1)
+            ids = order.topk(self.config.moe_router_topk, sorted=False).indices
+            ids = ids.where(routing_map.gather(1, ids), -1)
+        return hidden_states, self._sliced(Routing(ids, probs_TE.gather(1, ids.clamp(min=0))))
+
+    def _sliced(self, routing: Routing) -> Routing:
+        """Each tensor-parallel slice of an expert counts as an expert, since their outputs add."""
+        if self._slices == 1:
+            return routing
+        ids, local = routing.expert_ids[:, :, None], self.num_local_experts
+        ranks = ids // local * self._slices + torch.arange(self._slices, device=ids.device)
+        sliced = (ranks * local + ids % local).where(ids >= 0, -1)
+        return Routing(sliced.flatten(1), routing.probs.repeat_interleave(self._slices, dim=1))
+
+    def dispatch(self, hidden_states: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
+        return hidden_states, routing
+
+    def routed_experts_compute(
+        self, hidden_states: Tensor, routing: Routing
+    ) -> tuple[Tensor, None]:
+        x, (ids, probs) = hidden_states.flatten(0, -2), routing
+        if self.config.moe_apply_probs_on_input:
+            x, probs = (x * probs[:, :1]).to(x.dtype), torch.ones_like(probs)
+        with sharing_faults(self._transport):
+            weights = parameters.read(self.experts)
+        shared = partial(self._shared_output, hidden_states) if self.use_shared_expert else None
+        buffers = partial(parameters.claim_main_grads, weights)
+        y = run_experts(self._transport, self._options, x, ids, probs, weights, shared, buffers)
+        return y.view(hidden_states.shape), None
+
+    def _shared_output(self, hidden_states: Tensor) -> Tensor:
+        return super().shared_experts_compute(hidden_states).flatten(0, -2)
+
+    def combine(self, output: Tensor) -> Tensor:
+        return output
+
+    def postprocess(self, output: Tensor, shared_expert_output: None) -> Tensor:
+        return output
+
+
+@contextmanager
+def _without_optional_libraries(config: TransformerConfig) -> Iterator[None]:
+    """The stock constructor would ask for DeepEP or apex, for parts that will never run, and
+    would leave the shared expert to its own dispatcher."""
+    changes = {"moe_token_dispatcher_type": "allgather", "moe_shared_expert_overlap": False}
+    if find_spec("fused_weight_gradient_mlp_cuda") is None:
+        changes["gradient_accumulation_fusion"] = False
+    before = {name: getattr(config, name) for name in changes}
+    vars(config).update(changes)
+    try:
+        yield
+    finally:
+        vars(config).update(before)

@@ -1,0 +1,84 @@
+"""Distributed checkpoints between stock Megatron and ours."""
+
+import pytest
+import torch
+from megatron.core import dist_checkpointing, parallel_state
+from megatron_gpt import stock_spec
+from support import gpt
+from support.ranks import on_ranks
+
+BIAS = {"add_bias_linear": True}
+# The balance loss is a mean over each rank's tokens, which would differ between layouts.
+NO_BALANCE = {"moe_aux_loss_coeff": 0.0}
+
+
+def sharded_state(trainer, loading, with_optimizer=True):
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    state = {"model": trainer.gpt.sharded_state_dict(metadata=metadata)}
+    if with_optimizer:
+        state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=loading)
+    return state
+
+
+def save(trainer, folder, **options):
+    dist_checkpointing.save(sharded_state(trainer, False, **options), str(folder))
+
+
+def load(trainer, folder, **options):
+    state = dist_checkpointing.load(sharded_state(trainer, True, **options), str(folder))
+    trainer.gpt.load_state_dict(state["model"])
+    trainer.optimizer.reload_model_params()
+    if "optimizer" in state:
+        trainer.optimizer.load_state_dict(state["optimizer"])
+
+
+@pytest.mark.parametrize(("saved_ep", "loaded_ep"), [(2, 4), (4, 2)])
+@pytest.mark.parametrize("saver", ["stock", "ours"])
+@on_ranks(4)
+def test_training_resumes_with_the_other_layer_at_another_size(
+    saver, saved_ep, loaded_ep, tmp_path
+):
+    first, second = (stock_spec, gpt.ours) if saver == "stock" else (gpt.ours, stock_spec)
+    trainer = gpt.make_trainer(first, gpt.start(ep=saved_ep) | BIAS, lr=1e-2)
+    gpt.train(trainer, range(2))
+    save(trainer, tmp_path)
+    unbroken = gpt.train(trainer, range(2, 5))
+
+    trainer = gpt.make_trainer(second, gpt.start(ep=loaded_ep) | BIAS, weights_seed=2, lr=1e-2)
+    gpt.train(trainer, [9])  # torch's AdamW has no state to load into before its first step
+    load(trainer, tmp_path)
+    gpt.assert_same_curves(gpt.train(trainer, range(2, 5)), unbroken)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tp": 2, "etp": 1}, {"tp": 2, "etp": 1, "ep": 2}, {"tp": 2}, {"etp": 2}]
+)
+@on_ranks(2)
+def test_tensor_parallel_layouts_train_like_one_process(layout, tmp_path):
+    """Stock 0.16 is wrong in some of these. Two replicas with the same data are one process."""
+    settings = NO_BALANCE | (BIAS if layout.get("etp") == 1 else {})
+    trainer = gpt.make_trainer(stock_spec, gpt.start() | settings)
+    save(trainer, tmp_path, with_optimizer=False)
+    wanted = gpt.train(trainer, replicas=1)
+
+    trainer = gpt.make_trainer(gpt.ours, gpt.start(**layout) | settings, weights_seed=2)
+    load(trainer, tmp_path, with_optimizer=False)
+    gpt.assert_same_curves(gpt.train(trainer), wanted)
+
+
+@on_ranks(2)
+def test_the_distributed_optimizer_sees_the_buffers_of_stock():
+    """Its fastest format stores these buffers as they lie."""
+    settings, ddp = gpt.start(ep=2) | BIAS | gpt.BF16, {"use_distributed_optimizer": True}
+
+    def describe(make_spec):
+        trainer = gpt.make_trainer(make_spec, settings, ddp)
+        names = {parameter: name for name, parameter in trainer.gpt.named_parameters()}
+        buffers = [*trainer.model.buffers, *trainer.model.expert_parallel_buffers]
+        places = [[(names[p], at) for p, at in b.param_index_map.items()] for b in buffers]
+        return places, [buffer.param_data for buffer in buffers]
+
+    (places, values), (stock_places, stock_values) = describe(gpt.ours), describe(stock_spec)
+    assert len(places) == 2
+    assert places == stock_places
+    assert all(map(torch.equal, values, stock_values))
