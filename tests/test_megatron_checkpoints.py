@@ -55,9 +55,10 @@ def test_training_resumes_with_the_other_layer_at_another_size(
 )
 @on_ranks(2)
 def test_tensor_parallel_layouts_train_like_one_process(layout, tmp_path):
-    """Stock 0.16 is wrong in some of these. Two replicas with the same data are one process."""
+    """Stock 0.16 is wrong in some of these. Two ranks with the same data stand for one process,
+    where stock cannot run with biases."""
     settings = NO_BALANCE | (BIAS if layout.get("etp") == 1 else {})
-    trainer = gpt.make_trainer(stock_spec, gpt.start() | settings)
+    trainer = gpt.make_trainer(stock_spec, gpt.start(ep=2) | settings)
     save(trainer, tmp_path, with_optimizer=False)
     wanted = gpt.train(trainer, replicas=1)
 

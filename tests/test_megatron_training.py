@@ -118,7 +118,8 @@ def test_a_choice_of_implementation_needs_no_library(choice):
 @pytest.mark.parametrize(("size", "layout"), [(n, name) for name, (n, _) in LAYOUTS.items()])
 @on_ranks(2)
 def test_each_layout_trains_like_stock(size, layout):
-    settings = gpt.start(**LAYOUTS[layout][1])
+    # With sliced experts, stock's other dispatcher needs an uneven all-gather, which gloo lacks.
+    settings = gpt.start(**LAYOUTS[layout][1]) | FEATURES["allgather"]
     gpt.assert_trains_like_stock(settings)
     gpt.assert_trains_like_stock(settings | SHARED | FEATURES["capacity"], DISTRIBUTED)
 
@@ -130,10 +131,10 @@ def test_each_strategy_trains_like_stock_under_overlapped_reduction(strategy):
     gpt.assert_trains_like_stock(gpt.start(ep=2) | SHARED, OVERLAPS, make_spec)
 
 
-@on_ranks(1)
+@on_ranks(2)
 def test_the_reference_back_end_trains_like_stock():
     make_spec = functools.partial(gpt.ours, backend="reference")
-    gpt.assert_trains_like_stock(gpt.start() | BIAS, make_spec=make_spec)
+    gpt.assert_trains_like_stock(gpt.start(ep=2) | BIAS, make_spec=make_spec)
 
 
 @on_ranks(2)
@@ -187,7 +188,7 @@ def test_the_layer_alone_equals_stock_under_context_parallelism(layout):
 def test_int8_follows_stock_for_200_steps_of_real_text():
     settings = gpt.start(ep=2) | {"hidden_size": 64, "init_method_std": 0.02}
     stock, int8 = (
-        gpt.train(gpt.make_trainer(make, settings, lr=3e-3), range(200))[:, 0]
+        gpt.train(gpt.make_trainer(make, settings), range(200))[:, 0]
         for make in (stock_spec, functools.partial(gpt.ours, precision="int8"))
     )
     assert not torch.equal(int8, stock)

@@ -1,9 +1,11 @@
 """Running a test on several real processes, joined by gloo on loopback."""
 
+import faulthandler
 import functools
 import importlib
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -26,6 +28,7 @@ _context.set_forkserver_preload(
 def _main(rank, size, folder, timeout, module, name, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGTERM, file=2, chain=True)
     torch.manual_seed(0)
     try:
         store = dist.FileStore(f"{folder}/store", size)
@@ -35,12 +38,18 @@ def _main(rank, size, folder, timeout, module, name, arguments):
         dist.barrier()
     except BaseException:
         Path(folder, f"error{rank}").write_text(traceback.format_exc())
-        os._exit(1)
-    os._exit(0)
+        _leave(1)
+    _leave(0)
 
 
-def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=400):
-    """Returns each rank's exit status and traceback. A rank that hangs is killed."""
+def _leave(status):
+    for helper in multiprocessing.active_children():  # such as Megatron's checkpoint writer
+        helper.kill()
+    os._exit(status)
+
+
+def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=int(os.environ.get("DL",400))):
+    """Returns each rank's exit status and traceback. A rank that hangs says where, and is killed."""
     with tempfile.TemporaryDirectory() as folder:
         shared = processes, folder, timeout, function.__module__, function.__name__, arguments or {}
         workers = [_context.Process(target=_main, args=(r, *shared)) for r in range(processes)]
@@ -50,6 +59,8 @@ def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), 
         for worker in workers:
             worker.join(max(0, end - time.monotonic()))
         for worker in workers:
+            worker.terminate()
+            worker.join(1)
             worker.kill()
             worker.join()
         errors = [Path(folder, f"error{rank}") for rank in range(processes)]
