@@ -43,7 +43,7 @@ def compare(shape: Shape, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     network.become_two_ranks("benchmarks.strategies", shaped=False)
     megatron_cpu.enable()

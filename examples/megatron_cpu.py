@@ -90,6 +90,7 @@ def enable() -> None:
         torch.cuda,
         current_device=lambda: _CPU,
         synchronize=_ignore,
+        is_current_stream_capturing=lambda: False,
         Stream=_FinishedStream,
         current_stream=lambda *_: stream,
         default_stream=lambda *_: stream,
@@ -110,8 +111,9 @@ def enable() -> None:
             value.numpy() if as_numpy and torch.is_tensor(value) else value
         ),
     )
-    # The router reads this name, which exists only beside Transformer Engine.
+    # Two names that work only beside Transformer Engine.
     _replace("transformer.moe.moe_utils", te_general_gemm=None)
+    _replace("transformer.multi_token_prediction", is_inference_column_parallel_linear=_ignore)
 
 
 def initialize(seed: int = 0, **sizes: int | None) -> None:

@@ -56,18 +56,14 @@ class Trainer:
         self.model = DistributedDataParallel(config, ddp_config, module)
         if ddp_config.overlap_grad_reduce:
             config.no_sync_func = self.model.no_sync
-        self.optimizer = self._make_optimizer(
-            OptimizerConfig(
-                bf16=config.bf16,
-                params_dtype=config.params_dtype,
-                use_distributed_optimizer=ddp_config.use_distributed_optimizer,
-                overlap_param_gather=ddp_config.overlap_param_gather,
-                **optimizer,
-            )
+        optimizer_config = OptimizerConfig(
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=ddp_config.use_distributed_optimizer,
+            overlap_param_gather=ddp_config.overlap_param_gather,
+            **optimizer,
         )
-
-    def _make_optimizer(self, config: OptimizerConfig) -> Any:
-        return get_megatron_optimizer(config, [self.model])
+        self.optimizer = get_megatron_optimizer(optimizer_config, [self.model])
 
     def step(self, micro_batches: Sequence[Tensor]) -> tuple[float, float]:
         """Takes this rank's windows of context + 1 bytes. Returns the mean loss and the gradient's

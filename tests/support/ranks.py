@@ -48,7 +48,7 @@ def _leave(status):
     os._exit(status)
 
 
-def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=int(os.environ.get("DL",400))):
+def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=400):
     """Returns each rank's exit status and traceback. A rank that hangs says where, and is killed."""
     with tempfile.TemporaryDirectory() as folder:
         shared = processes, folder, timeout, function.__module__, function.__name__, arguments or {}
