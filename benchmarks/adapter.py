@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from . import candidates, network
-from .measure import STEP, check, conditions, interleave, median, standard_error
+from .measure import STEP, check, conditions, excess, interleave, quiet
 from .workload import SHAPES, Shape, make_workload
 
 ADAPTER, OWN_LAYER = "adapter", "MoELayer"
@@ -30,8 +30,8 @@ def compare_layers(shape: Shape, dtype: torch.dtype, rounds: int) -> None:
         check(name, candidate.results(), wanted, is_peer=rounds_logits)
     timed = interleave({name: candidate.step for name, candidate in everyone.items()}, rounds)
     report(timed)
-    excess = timed[ADAPTER][:, STEP] / timed[OWN_LAYER][:, STEP] - 1
-    print(f"  the adapter takes {median(excess):+.1%} +- {standard_error(excess):.1%}", flush=True)
+    over = excess(timed[ADAPTER][:, STEP], timed[OWN_LAYER][:, STEP])
+    print(f"  the adapter takes {over} against MoELayer", flush=True)
 
 
 def compare_models(shape: Shape, dtype: torch.dtype, rounds: int) -> None:
@@ -65,8 +65,8 @@ def compare_models(shape: Shape, dtype: torch.dtype, rounds: int) -> None:
 def report(timed: dict[str, torch.Tensor]) -> None:
     seconds = {name: times[:, STEP] for name, times in timed.items()}
     for name, times in seconds.items():
-        speedup = min(median(seconds[f"stock {peer}"] / times) for peer in DISPATCHERS)
-        print(f"  {name:16}{1e3 * median(times):8.0f} ms{speedup:6.2f}x", flush=True)
+        speedup = min(quiet(seconds[f"stock {peer}"]) for peer in DISPATCHERS) / quiet(times)
+        print(f"  {name:16}{1e3 * quiet(times):8.0f} ms{speedup:6.2f}x", flush=True)
 
 
 def main() -> None:

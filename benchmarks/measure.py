@@ -15,6 +15,7 @@ import moe_layer
 
 Key = TypeVar("Key", bound=Hashable)
 FORWARD, STEP = 0, 1
+_QUIET = 0.2
 _ERROR_LIMIT = 0.035
 _RESULTS = "output", "input gradient", "router gradient", "gate_up gradient", "down gradient"
 
@@ -65,6 +66,19 @@ def median(values: Tensor) -> float:
     return float(values.quantile(0.5))
 
 
-def standard_error(values: Tensor) -> float:
-    """Of the median, from the quartiles, as for a normal distribution."""
-    return 0.93 * float(values.quantile(0.75) - values.quantile(0.25)) / len(values) ** 0.5
+def quiet(seconds: Tensor) -> float:
+    """The 20th percentile. A step on two ranks is slowed by other work on either's core, often by
+    more than the differences to be measured, and is never made faster by it."""
+    return float(seconds.quantile(_QUIET))
+
+
+def quiet_difference(seconds: Tensor, baseline: Tensor) -> tuple[float, float]:
+    """With its standard error, from resampling the rounds."""
+    rounds = torch.randint(len(seconds), (1000, len(seconds)))
+    again = seconds[rounds].quantile(_QUIET, 1) - baseline[rounds].quantile(_QUIET, 1)
+    return quiet(seconds) - quiet(baseline), float(again.std())
+
+
+def excess(seconds: Tensor, baseline: Tensor) -> str:
+    difference, error = (value / quiet(baseline) for value in quiet_difference(seconds, baseline))
+    return f"{difference:+.1%} +- {error:.1%}"

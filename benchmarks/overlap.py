@@ -18,20 +18,14 @@ from moe_layer.comm.schedules import Strategy
 
 from . import candidates, network, timeline
 from .candidates import Candidate
-from .measure import STEP, check, conditions, interleave
+from .measure import STEP, check, conditions, interleave, quiet, quiet_difference
 from .workload import SHAPES, make_workload
 
 SHAPE = SHAPES["fine"]
 FREE, SLOW, SLOWER = "free link", "slow link", "3x slower"
 WIRE_SHARE = 1 / 3  # of the blocking schedule's compute time, on the slow link
 _LEGS = 4
-_QUIET = 0.2
 Seconds = dict[tuple[str, str], torch.Tensor]  # of each round, by candidate and link
-
-
-def quiet(seconds: torch.Tensor) -> float:
-    """Other work on either rank's core only ever adds time, and can add more than the wire does."""
-    return float(seconds.quantile(_QUIET))
 
 
 def bytes_per_step(candidate: Candidate, link: network.Link) -> float:
@@ -106,12 +100,9 @@ def report(seconds: Seconds, kind: str, speed: float, wire: float, remote: bool)
     for name in (name for name, link_kind in seconds if link_kind == kind):
         row = f"  {name:14}{1e3 * quiet(seconds[name, kind]):6.0f} ms"
         if wire and not name.startswith("Megatron"):
-            hidden = 1 - (quiet(seconds[name, kind]) - compute) / wire
-            resampled = torch.randint(len(blocking), (1000, len(blocking)))
-            again = [t[resampled].quantile(_QUIET, 1) for t in (seconds[name, kind], blocking)]
-            error = float((again[0] - again[1]).std()) / wire
+            exposed, error = quiet_difference(seconds[name, kind], blocking)
             predicted = 1 - (predict(name, remote, compute, wire) - compute) / wire
-            row += f"  hides {hidden:4.0%} +- {error:3.0%}"
+            row += f"  hides {1 - exposed / wire:4.0%} +- {error / wire:3.0%}"
             row += f"  (cost model: {round(100 * predicted)}%)"
         print(row, flush=True)
 

@@ -6,7 +6,7 @@ import megatron_cpu
 import torch.distributed as dist
 
 from . import candidates, network
-from .measure import STEP, check, conditions, interleave, median, standard_error
+from .measure import STEP, check, conditions, excess, interleave, quiet
 from .workload import SHAPES, Shape, make_workload
 
 # A short step is noisier, so it gets more rounds.
@@ -29,21 +29,16 @@ def compare(shape: Shape, rounds: int) -> None:
 
     print(f"{'':24}{'step ms':>9}{'speed-up':>10}")
     for name, times in seconds.items():
-        speedup = min(median(seconds[peer] / times) for peer in peers)
-        print(f"{name:24}{1e3 * median(times):9.1f}{speedup:9.2f}x")
-    best = max(ours.keys() - {"auto"}, key=lambda name: median(seconds["auto"] / seconds[name]))
-    excess = seconds["auto"] / seconds[best] - 1
-    print(
-        f"auto takes {median(excess):+.1%} +- {standard_error(excess):.1%} against {best}, "
-        "the best other strategy",
-        flush=True,
-    )
+        speedup = min(quiet(seconds[peer]) for peer in peers) / quiet(times)
+        print(f"{name:24}{1e3 * quiet(times):9.1f}{speedup:9.2f}x")
+    best = min(ours.keys() - {"auto"}, key=lambda name: quiet(seconds[name]))
+    print(f"auto takes {excess(seconds['auto'], seconds[best])} against {best}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     network.become_two_ranks("benchmarks.strategies", shaped=False)
     megatron_cpu.enable()

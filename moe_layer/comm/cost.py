@@ -37,7 +37,7 @@ class Machine(NamedTuple):
 
 
 MACHINES = {
-    "cpu": Machine(300e9, 170e9, 10e9, 0.5e-3),  # one Zen 4 core, measured
+    "cpu": Machine(145e9, 82e9, 3.5e9, 1e-3),  # one Zen 3 core at the benchmarks' shapes
     "accelerator": Machine(800e12, 450e12, 1e12, 0.1e-3),  # an H100's class, assumed
 }
 
