@@ -49,7 +49,7 @@ def _leave(status):
 
 
 def launch(function, processes, arguments=None, timeout=timedelta(seconds=120), deadline=400):
-    """Returns each rank's exit status and traceback. A rank that hangs says where, and is killed."""
+    """Returns each rank's exit status and traceback. One that hangs says where, and is killed."""
     with tempfile.TemporaryDirectory() as folder:
         shared = processes, folder, timeout, function.__module__, function.__name__, arguments or {}
         workers = [_context.Process(target=_main, args=(r, *shared)) for r in range(processes)]
