@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support.memory import Allocations, kept_bytes
+from support.memory import Allocations, heap_bytes, kept_bytes
 from support.oracle import (
     FP32_LIMIT,
     INT8_LIMIT,
@@ -259,29 +259,25 @@ def test_recompute_keeps_nothing_wide_per_route():
         assert kept(strategy=strategy) - lean == routes_here * 2 * 512 * 2
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * 4096
-
-
 @on_ranks(2)
 def test_two_thousand_steps_of_random_routing_leave_memory_flat():
     # Without the collector, a reference cycle counts as a leak.
     gc.disable()
     rank, readings = dist.get_rank(), []
-    # The first 800 fill buffers of fixed size in torch and the allocator.
+    # The first 800 fill buffers of fixed size in torch.
     for step in range(2800):
         counts = random.Random(step).choices(range(64), k=2)
         problem = Problem.make(sum(counts), 64, 16, seed=step).share(rank, counts)
         problem.run(group=world(), strategy=STRATEGIES[step % 4])
         if step in (799, 2799):
             cost._fastest.cache_clear()  # bounded, but still filling
-            objects = len(gc.get_objects())  # first, since the list itself takes megabytes
-            readings.append((resident_bytes(), objects))
+            readings.append((heap_bytes(), len(gc.get_objects())))
     (early_bytes, early_objects), (late_bytes, late_objects) = readings
     # One leaked batch per step would be 16 MB.
-    assert late_bytes - early_bytes < 2 << 20, readings
+    assert late_bytes - early_bytes < 256 << 10, readings
     assert late_objects - early_objects < 400, readings
+    leak = torch.empty(1 << 18)
+    assert heap_bytes() - late_bytes > leak.nbytes / 2
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:3])

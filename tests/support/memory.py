@@ -1,10 +1,30 @@
-"""Counting the bytes that tensors hold."""
+"""Counting the bytes that tensors and the process hold."""
 
+import ctypes
 import weakref
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+def heap_bytes():
+    """What glibc's malloc has handed out and not got back. The resident size would also count
+    free pages, which creep in by megabytes as the heap's holes get used."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    info = mallinfo()
+    return info.uordblks + info.hblkhd
 
 
 def kept_bytes(function, apart_from):
