@@ -75,7 +75,7 @@ def draw(path: Path, results: dict[str, dict[str, Speedups]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the chart's folder")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
