@@ -6,9 +6,9 @@ from typing import Literal
 from . import checks
 from .checks import Precision
 from .comm.schedules import Strategy
-from .functional._moe import DEFAULT_WORKSPACE_BYTES, check_options
+from .functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options
 from .functional._special_experts import ExpertCounts
-from .kernels import ActivationName, Backend
+from .kernels import Activation, ActivationName, Backend
 
 Score = Literal["softmax", "sigmoid"]
 
@@ -113,4 +113,16 @@ class MoEConfig:
 def expert_counts(config: MoEConfig) -> ExpertCounts:
     return ExpertCounts(
         config.num_experts, config.zero_experts, config.copy_experts, config.constant_experts
+    )
+
+
+def options_of(config: MoEConfig) -> Options:
+    return Options(
+        config.precision,
+        config.strategy,
+        config.backend,
+        Activation.named(config.activation, config.clamp),
+        config.rotate,
+        config.recompute,
+        config.workspace_bytes,
     )

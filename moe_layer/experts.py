@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .comm.transport import GroupTransport
-from .config import MoEConfig
-from .functional import moe
+from .config import MoEConfig, options_of
+from .functional._moe import run_experts
+from .holder import Holder
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import Activation, sum_dtype
 
@@ -47,37 +48,20 @@ class _FeedForward(nn.Module):
         pairs = (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias)
         return [(weight[index], None if bias is None else bias[index]) for weight, bias in pairs]
 
+    def _holder(self) -> Holder:
+        raise NotImplementedError
 
-def _run(
-    config: MoEConfig,
-    transport: GroupTransport,
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    projections: list[tuple[Tensor, Tensor | None]],
-    shared: Callable[[], Tensor] | None = None,
-) -> Tensor:
-    (gate_up, gate_up_bias), (down, down_bias) = projections
-    return moe(
-        x,
-        expert_ids,
-        probs,
-        gate_up,
-        down,
-        group=transport.group,
-        precision=config.precision,
-        strategy=config.strategy,
-        backend=config.backend,
-        activation=config.activation,
-        clamp=config.clamp,
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-        rotate=config.rotate,
-        recompute=config.recompute,
-        workspace_bytes=config.workspace_bytes,
-        shared=shared,
-        name=transport.name,
-    )
+    def _run(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        shared: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        holder = self._holder()
+        return run_experts(
+            holder.transport, holder.options, x, expert_ids, probs, holder.weights(), shared
+        )
 
 
 class Experts(_FeedForward):
@@ -108,11 +92,10 @@ class Experts(_FeedForward):
         probs: Tensor,
         shared: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        projections: list[tuple[Tensor, Tensor | None]] = [
-            (self.gate_up_proj, self.gate_up_proj_bias),
-            (self.down_proj, self.down_proj_bias),
-        ]
-        return _run(self.config, self._transport, x, expert_ids, probs, projections, shared)
+        return self._run(x, expert_ids, probs, shared)
+
+    def _holder(self) -> Holder:
+        return Holder(self, options_of(self.config), self._transport)
 
 
 class SharedExpert(_FeedForward):
@@ -145,8 +128,11 @@ class SharedExpert(_FeedForward):
             probs = x.new_ones(len(x), 1)
         else:
             probs = nn.functional.linear(x, self.gate).to(sum_dtype(x.dtype)).sigmoid()
+        return self._run(x, ids, probs)
+
+    def _holder(self) -> Holder:
         alone = GroupTransport(None, self._transport.name)
-        return _run(self.config, alone, x, ids, probs, self._indexed(None))
+        return Holder(self, options_of(self.config), alone, stacked=False)
 
 
 class ConstantExperts(nn.Module):

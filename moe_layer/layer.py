@@ -89,7 +89,7 @@ class MoELayer(nn.Module):
         batch = [f"axis{i}" for i in range(x.dim() - 1)] if isinstance(x, Tensor) else []
         check.may_be_empty = batch
         check("x", x, " ".join([*batch, "hidden_size"]))
-        checks.compute_dtype("x", x, **{"the layer": self.experts.down_proj})
+        checks.compute_dtype("x", x, **{"the layer": self.router.weight})
         x_TH = x.reshape(-1, x.shape[-1])
         if mask is None:
             return x_TH, None
