@@ -11,8 +11,8 @@ WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
   $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: train train-megatron test test-megatron-newest lint sanitize clean
-.PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy
+.PHONY: train train-megatron finetune quality test test-megatron-newest lint sanitize clean
+.PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
 
 train: .venv/examples.installed
 	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
@@ -20,6 +20,12 @@ train: .venv/examples.installed
 
 train-megatron: .venv/all.installed
 	$(TORCHRUN) examples/train_megatron.py $(TRAIN_ARGS)
+
+finetune: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python examples/finetune.py $(TRAIN_ARGS)
+
+quality: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.quality $(BENCH_ARGS)
 
 test: .venv/all.installed
 	$(BIN)/pytest $(TEST_ARGS)
@@ -59,6 +65,13 @@ bench-megatron: .venv/all.installed
 
 bench-accuracy: .venv/examples.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.accuracy $(BENCH_ARGS)
+
+# It measures memory first, and only then warms the allocator.
+bench-fusion: .venv/all.installed
+	$(BIN)/python -m benchmarks.fusion $(BENCH_ARGS)
+
+bench-granite: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.granite $(BENCH_ARGS)
 
 clean:
 	rm -rf .venv build dist

@@ -8,22 +8,25 @@ import sys
 from pathlib import Path
 from statistics import mean, stdev
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def validation_loss(precision: str, seed: int, steps: int, out: Path) -> float:
-    launcher = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    options = f"--precision {precision} --seed {seed} --steps {steps} --out".split()
-    done = subprocess.run(
-        [sys.executable, "-m", *launcher.split(), EXAMPLE, *options, out / f"{precision}-{seed}"],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
+def validation_loss(command: list[str | Path], echo: bool = False, **environment: str) -> float:
+    """Of an example that `command` runs."""
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     found = re.search(r"^validation loss: (\S+)", done.stdout, re.MULTILINE)
     if done.returncode or not found:
         sys.exit(f"the example failed:\n{done.stderr}")
+    if echo:
+        print(f"\n{done.stdout}", end="", flush=True)
     return float(found[1])
+
+
+def trained_loss(precision: str, seed: int, steps: int, out: Path) -> float:
+    launcher = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    options = f"--precision {precision} --seed {seed} --steps {steps} --out".split()
+    command = sys.executable, "-m", *launcher.split(), EXAMPLES / "train.py", *options
+    return validation_loss([*command, out / f"{precision}-{seed}"], OMP_NUM_THREADS="1")
 
 
 def main() -> None:
@@ -38,7 +41,7 @@ def main() -> None:
     print(f"{'seed':>4}{'float':>9}{'int8':>9}{'change':>9}", flush=True)
     changes = []
     for seed in range(args.seeds):
-        exact, int8 = (validation_loss(p, seed, args.steps, args.out) for p in ("float", "int8"))
+        exact, int8 = (trained_loss(p, seed, args.steps, args.out) for p in ("float", "int8"))
         changes.append(int8 / exact - 1)
         print(f"{seed:4}{exact:9.4f}{int8:9.4f}{changes[-1]:+9.2%}", flush=True)
     print(f"mean {mean(changes):+.2%}, standard error {stdev(changes) / args.seeds**0.5:.2%}")

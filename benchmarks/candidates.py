@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from machine import bf16_slowdown
 from torch import Tensor, nn
 
 from moe_layer import MoEConfig, MoELayer
@@ -145,13 +146,6 @@ def usable_peer_dtypes() -> dict[str, torch.dtype]:
     """Without bf16 instructions, torch's bf16 matmuls can take minutes for one step. bf16 is left
     out where a linear layer is over three times slower in it."""
 
-    def seconds(dtype: torch.dtype) -> float:
-        x, weight = (torch.randn(256, 512, dtype=dtype, requires_grad=True) for _ in range(2))
-        started = time.perf_counter()
-        F.linear(x, weight).backward(torch.ones(256, 256, dtype=dtype))
-        return time.perf_counter() - started
-
-    bf16, fp32 = (min(seconds(dtype) for _ in range(5)) for dtype in DTYPES.values())
-    ratio = torch.tensor(bf16 / fp32)
+    ratio = torch.tensor(bf16_slowdown())
     dist.all_reduce(ratio, dist.ReduceOp.MIN)
     return DTYPES if ratio < 3 else {"fp32": torch.float32}

@@ -1,7 +1,10 @@
 """Checking and timing candidates side by side."""
 
+import ctypes
 import platform
 import random
+import re
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +18,7 @@ import moe_layer
 
 Key = TypeVar("Key", bound=Hashable)
 FORWARD, STEP = 0, 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 _QUIET = 0.2
 _ERROR_LIMIT = 0.035
 _RESULTS = "output", "input gradient", "router gradient", "gate_up gradient", "down gradient"
@@ -60,6 +64,42 @@ def interleave(
             seconds[index, turn] = torch.tensor(steps[keys[index]]())
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return dict(zip(keys, seconds[:, 1:], strict=True))
+
+
+def timed(function: Callable[[], object]) -> Callable[[], tuple[float, float]]:
+    """For `interleave`, of a function that is timed as a whole."""
+
+    def run() -> tuple[float, float]:
+        started = time.perf_counter()
+        function()
+        return (time.perf_counter() - started,) * 2
+
+    return run
+
+
+def peak_bytes(function: Callable[[], object]) -> int:
+    """How far a call raises the resident size, so native code's scratch counts too. Needs glibc,
+    and an allocator that has not yet been made to keep its memory."""
+
+    def status(field: str) -> int:
+        found = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+        return int(found[0]) << 10
+
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 14)
+    function()  # libraries keep some buffers from their first call
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    function()
+    return status("VmHWM") - before
+
+
+def keep_freed_memory() -> None:
+    """What the Makefile's WARM_ALLOCATOR does, from here on."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def median(values: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""The text to train on, as bytes."""
+"""The text to train on."""
 
 import codecs
 from pathlib import Path
@@ -19,7 +19,7 @@ _VALIDATION_PARTS = 10
 
 
 class Corpus(NamedTuple):
-    """uint8. Validation is the last tenth of the text."""
+    """Bytes or tokens. Validation is the last tenth of the text."""
 
     training: Tensor
     validation: Tensor
@@ -41,16 +41,20 @@ def read_text(path: Path | None) -> bytes:
         raise ValueError(f"cannot read {path}: {error}") from error
     if b"\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not plain text; save it as UTF-8")
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
     return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def load(path: Path | None, window: int) -> Corpus:
-    text, needed = read_text(path), _VALIDATION_PARTS * window
-    if not text.strip():
-        raise ValueError(f"{path} is empty")
-    if len(text) < needed:
-        raise ValueError(f"{path} is too short: it has {len(text)} bytes and needs {needed}")
-    data = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    return split(
+        torch.frombuffer(bytearray(read_text(path)), dtype=torch.uint8), window, f"{path}", "bytes"
+    )
+
+
+def split(data: Tensor, window: int, name: str, unit: str) -> Corpus:
+    if len(data) < (needed := _VALIDATION_PARTS * window):
+        raise ValueError(f"{name} is too short: it has {len(data)} {unit} and needs {needed}")
     cut = len(data) - len(data) // _VALIDATION_PARTS
     return Corpus(data[:cut], data[cut:])
 

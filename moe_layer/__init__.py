@@ -2,19 +2,28 @@
 
 from . import comm, functional, training
 from .config import MoEConfig
+from .dense import MergeReport, merge_swiglu
+from .freezing import freeze, thaw
 from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
+from .lora import add_lora, merge_lora
 from .replay import RoutingReplay
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LoadStatistics",
+    "MergeReport",
     "MoEConfig",
     "MoELayer",
     "RoutingReplay",
+    "add_lora",
     "comm",
     "describe_backend",
+    "freeze",
     "functional",
+    "merge_lora",
+    "merge_swiglu",
+    "thaw",
     "training",
 ]

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from .kernels import Backend
 from .kernels.int8 import MAX_DEPTH
 
 Precision = Literal["float", "int8"]
@@ -43,6 +44,21 @@ def number(name: str, value: object, *, zero_allowed: bool = False) -> None:
         raise ValueError(f"{name} must be finite and {bound}, got {value}")
 
 
+def matmul_options(precision: Precision, backend: Backend, rotate: bool) -> bool:
+    """Returns whether the matmul is in int8."""
+    choice("precision", precision, Precision)
+    choice("backend", backend, Backend)
+    flag("rotate", rotate)
+    return precision == "int8"
+
+
+def row_counts(counts: list[int], rows: int) -> None:
+    if min(counts) < 0 or sum(counts) > rows:
+        raise ValueError(
+            f"tokens_per_expert must be counts that sum to at most the {rows} rows, got {counts}"
+        )
+
+
 def divisible(num_experts: int, ranks: int) -> None:
     if num_experts % ranks:
         raise ValueError(
@@ -63,6 +79,12 @@ class Tensors:
         self.sizes = sizes
         self.may_be_empty = ["tokens", "rows", "routes"]
         self._first: tuple[str, torch.device] | None = None
+
+    def batch_axes(self, x: object) -> str:
+        """Names for all of x's axes but the last. They may be empty."""
+        names = [f"axis{i}" for i in range(x.dim() - 1)] if isinstance(x, Tensor) else []
+        self.may_be_empty = names
+        return " ".join(names)
 
     def __call__(
         self, name: str, tensor: object, axes: str, dtypes: Sequence[torch.dtype] = FLOATS

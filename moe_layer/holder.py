@@ -1,12 +1,18 @@
 """Reading experts' weights from the module that holds them, ours or another library's."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from .autograd.weights import ExpertWeights
 from .comm.transport import GroupTransport
 from .functional._moe import Options
+
+# What `freeze` and `add_lora` put on a module.
+PACK = "int8_pack"
+ADAPTERS = "lora_gate_up_a", "lora_gate_up_b", "lora_down_a", "lora_down_b"
+ADAPTER_SCALE = "lora_scale"
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -15,14 +21,69 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Holder(NamedTuple):
-    module: nn.Module
+    module: Any
     options: Options
     transport: GroupTransport  # over the ranks that share out the experts
     stacked: bool = True  # False for a single expert, whose tensors have no expert axis
+    transposed: bool = False  # whether inputs come before outputs
+    names: tuple[str, str] = ("gate_up_proj", "down_proj")
+    bypassed: str = ""  # why moe_layer does not run this module, if it does not
+
+    def upright(self, matrices: Tensor) -> Tensor:
+        """A projection's parameter as [L, outputs, inputs]."""
+        stack = self._stack(matrices)
+        return stack.mT if self.transposed else stack
+
+    def _stack(self, tensor: Tensor) -> Tensor:
+        return local(tensor) if self.stacked else tensor[None]
 
     def weights(self) -> ExpertWeights:
-        names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
-        found = [getattr(self.module, name) for name in names]
-        return ExpertWeights(
-            *(t if t is None else local(t) if self.stacked else t[None] for t in found)
+        """Reads each attribute once, since a parametrization computes it anew each time."""
+        module = self.module
+        pack = getattr(module, PACK, None)
+        packs = [] if pack is None else pack.read(self)
+        found: list[Any] = [*packs] or [self.upright(getattr(module, name)) for name in self.names]
+        for name in self.names:
+            bias = getattr(module, f"{name}_bias", None)
+            found.append(None if bias is None else self._stack(bias))
+        if hasattr(module, ADAPTER_SCALE):
+            gate_up_a, gate_up_b, down_a, down_b = (local(getattr(module, n)) for n in ADAPTERS)
+            scale = getattr(module, ADAPTER_SCALE)
+            found += gate_up_a * scale, gate_up_b, down_a * scale, down_b
+        return ExpertWeights(*found)
+
+    @property
+    def under_fsdp(self) -> bool:
+        return getattr(self.module, "_is_fsdp_managed_module", False)
+
+
+# Integrations add the functions that recognise their libraries' modules.
+finders: list[Callable[[nn.Module], Holder | None]] = []
+
+
+def holder_of(module: Any) -> Holder | None:
+    if hasattr(type(module), "_holder"):
+        return module._holder()
+    for find in finders:
+        if (holder := find(module)) is not None:
+            return holder
+    return None
+
+
+def holders_in(model: nn.Module) -> Iterator[tuple[str, Holder]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    for name, module in model.named_modules():
+        if holder := holder_of(module):
+            yield name or type(module).__name__, holder
+
+
+def refuse_bypass(module: nn.Module, arguments: object) -> None:
+    """A forward pre-hook, for a module whose weights only moe_layer can read in full."""
+    holder = holder_of(module)
+    if holder is None or holder.bypassed:
+        reason = holder.bypassed if holder else "moe_layer's integration is not imported"
+        raise RuntimeError(
+            f"{type(module).__name__} has adapters or released weights, but {reason}; "
+            "call moe_layer.merge_lora and moe_layer.thaw first"
         )

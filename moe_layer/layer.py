@@ -86,14 +86,13 @@ class MoELayer(nn.Module):
     def _as_tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check = checks.Tensors(hidden_size=self.config.hidden_size)
         check("the layer", self.router.weight, "experts hidden_size")
-        batch = [f"axis{i}" for i in range(x.dim() - 1)] if isinstance(x, Tensor) else []
-        check.may_be_empty = batch
-        check("x", x, " ".join([*batch, "hidden_size"]))
+        batch = check.batch_axes(x)
+        check("x", x, f"{batch} hidden_size")
         checks.compute_dtype("x", x, **{"the layer": self.router.weight})
         x_TH = x.reshape(-1, x.shape[-1])
         if mask is None:
             return x_TH, None
-        check("mask", mask, " ".join(batch), [torch.bool])
+        check("mask", mask, batch, [torch.bool])
         return x_TH.where(mask.reshape(-1, 1), 0), mask.reshape(-1)
 
     def load_statistics(self, *, reset: bool = False) -> LoadStatistics:

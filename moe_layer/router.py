@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from . import selection
+from .autograd import operators
 from .autograd.auxiliary_loss import WithLoss
-from .autograd.grouped_matmul import GroupedMatmul
+from .autograd.grouped_matmul import GroupedMatmul, Product
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import select, sum_dtype
-from .replay import replay_or
+from .replay import replayed
 
 
 class Routing(NamedTuple):
@@ -58,12 +59,21 @@ class Router(nn.Module):
         self.register_buffer("expert_bias", None if config.bias_update_rate is None else bias)
         self.balance_loss: Tensor | None = None
         self.z_loss: Tensor | None = None
-        self._loss_scale: float | Tensor = 1.0
+        self._scale = torch.ones((), dtype=torch.float32, device="cpu")
         # Routes per expert since the bias last moved.
         self._demand = torch.zeros(experts, dtype=torch.int64, device="cpu")
         # The same since the statistics were last reset, followed by the number dropped.
         self._load = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
         self.reset_parameters()
+
+    @property
+    def _loss_scale(self) -> float | Tensor:
+        return self._scale
+
+    @_loss_scale.setter
+    def _loss_scale(self, scale: float | Tensor) -> None:
+        """In place and unseen by autograd, since graphs that await backward hold the tensor."""
+        self._scale.data.copy_(torch.as_tensor(scale, device=self._scale.device).reshape(()))
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -83,7 +93,7 @@ class Router(nn.Module):
     def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
         config = self.config
         logits_TE = self._logits(x_TH)
-        chosen_TK = replay_or(lambda: self._choose(logits_TE.detach()), (len(x_TH), config.top_k))
+        chosen_TK = replayed(self._choose(logits_TE.detach()), logits_TE.shape[1])
         probs_TK = self._weigh(logits_TE, chosen_TK)
 
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
@@ -95,24 +105,25 @@ class Router(nn.Module):
             late_TK &= ids_TK < config.num_experts
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
-        # A checkpoint's recomputation runs inside backward, and has been counted already.
-        first_pass = not ModuleTracker().is_bw
-        if first_pass:
-            self._load = torch.cat([counts_E, dropped]) + self._load.to(counts_E.device)
+        load = _counted_once(torch.cat([counts_E, dropped]))
+        self._load = load + self._load.to(load.device)
         if self.training:
-            if first_pass and self.expert_bias is not None:
-                self._demand = counts_E + self._demand.to(counts_E.device)
-            probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T, first_pass)
+            if self.expert_bias is not None:
+                self._demand = load[:-1] + self._demand.to(load.device)
+            probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T)
         return Routing(ids_TK, probs_TK)
 
     def _logits(self, x_TH: Tensor) -> Tensor:
         """Exact products summed in fp32 or wider, whatever autocast says."""
         dtype = torch.promote_types(x_TH.dtype, self.weight.dtype)
-        kernels = select(self.config.backend, x_TH.device, dtype)
-        offsets = torch.arange(2, device=x_TH.device) * len(x_TH)
-        return GroupedMatmul.apply(
-            x_TH.to(dtype), self.weight[None], offsets, kernels, sum_dtype(dtype), False, False
-        )
+        rows, weights, backend = x_TH.to(dtype), self.weight[None], self.config.backend
+        offsets = torch.arange(2, device=rows.device) * rows.shape[0]
+        if torch.compiler.is_compiling():
+            return operators.grouped_matmul(
+                rows, weights, offsets, backend, sum_dtype(dtype), False, False
+            )
+        product = Product(select(backend, rows.device, dtype), sum_dtype(dtype))
+        return GroupedMatmul.apply(product, rows, offsets, weights)[0]
 
     def _scores(self, logits_TE: Tensor) -> Tensor:
         return logits_TE.softmax(1) if self.config.score == "softmax" else logits_TE.sigmoid()
@@ -136,9 +147,9 @@ class Router(nn.Module):
 
     def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
         if self.config.renormalize:
-            probs_TK = self._shares(logits_TE.gather(1, chosen_TK))
+            probs_TK = self._shares(selection.pick(logits_TE, chosen_TK))
         else:
-            probs_TK = self._scores(logits_TE).gather(1, chosen_TK)
+            probs_TK = selection.pick(self._scores(logits_TE), chosen_TK)
         return probs_TK if self.config.routing_scale == 1 else probs_TK * self.config.routing_scale
 
     def _with_losses(
@@ -147,12 +158,12 @@ class Router(nn.Module):
         logits_TE: Tensor,
         counts_E: Tensor,
         mask_T: Tensor | None,
-        log: bool,
     ) -> Tensor:
         """Both losses are means over the real tokens of this rank's batch."""
         config = self.config
         if not (config.balance_loss_coeff or config.z_loss_coeff):
             return probs_TK
+        log = torch.compiler.is_compiling() or not _recomputing()
         real_TE = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
         tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
         loss = logits_TE.new_zeros(())
@@ -165,4 +176,28 @@ class Router(nn.Module):
             z = (logits_TE.logsumexp(1, keepdim=True).square() * real_TE).sum() / tokens
             loss = loss + config.z_loss_coeff * z
             self.z_loss = z.detach() if log else self.z_loss
-        return WithLoss.apply(probs_TK, loss, lambda: self._loss_scale)
+        if self._scale.device != loss.device:
+            self._scale = self._scale.to(loss.device)
+        return WithLoss.apply(probs_TK, loss, self._scale)
+
+
+def _recomputing() -> bool:
+    """A checkpoint's second pass runs inside backward."""
+    return ModuleTracker().is_bw
+
+
+def _counted_once(counts: Tensor) -> Tensor:
+    """Zeros in a checkpoint's second pass. Compiled code asks each time that it runs."""
+    return (_zero_if_recomputing_op if torch.compiler.is_compiling() else _zero_if_recomputing)(
+        counts
+    )
+
+
+def _zero_if_recomputing(counts: Tensor) -> Tensor:
+    return torch.zeros_like(counts) if _recomputing() else counts.clone()
+
+
+_zero_if_recomputing_op = torch.library.custom_op(
+    "moe_layer::zero_if_recomputing", _zero_if_recomputing, mutates_args=()
+)
+_zero_if_recomputing_op.register_fake(torch.empty_like)

@@ -1,4 +1,8 @@
-"""Choosing experts from scores. A tie goes to the lower id, on every device; NaN ranks first."""
+"""Choosing experts from scores. A tie goes to the lower id, on every device; NaN ranks first.
+
+Nothing here scatters under torch.compile, in forward or in backward. Inductor (torch 2.13) can
+move the reader of a scattered buffer ahead of the scatter, which loses the router's gradient.
+"""
 
 import torch
 from torch import Tensor
@@ -26,8 +30,21 @@ def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) ->
     return candidates.gather(1, top_k(scores.gather(1, candidates), k))
 
 
+def pick(values: Tensor, ids: Tensor) -> Tensor:
+    """values.gather(1, ids)."""
+    if not torch.compiler.is_compiling():
+        return values.gather(1, ids)
+    return values[:, None].where(_one_hot(ids, values.shape[1]), 0).sum(2)
+
+
+def _one_hot(ids: Tensor, choices: int) -> Tensor:
+    return ids[..., None] == torch.arange(choices, device=ids.device)
+
+
 def count_routes(expert_ids: Tensor, num_experts: int) -> Tensor:
     """[num_experts] int64. Ids of -1 are left out."""
+    if torch.compiler.is_compiling():
+        return _one_hot(expert_ids, num_experts).sum((0, 1))
     ids = expert_ids.flatten() + 1
     return ids.new_zeros(num_experts + 1).index_add_(0, ids, torch.ones_like(ids))[1:]
 
@@ -38,5 +55,5 @@ def over_capacity(expert_ids: Tensor, capacity: Tensor) -> Tensor:
     places = torch.arange(len(order), device=order.device) - torch.searchsorted(
         sorted_ids, sorted_ids
     )
-    late = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, places >= capacity)
+    late = (places >= capacity)[order.argsort()]
     return late.view(expert_ids.shape) & (expert_ids >= 0)

@@ -192,3 +192,56 @@ def test_native_code_refuses_matrices_that_differ(odd):
     weights, offsets = Matrices((torch.ones(2, 3), odd)), torch.tensor([0, 2, 4])
     with pytest.raises(ValueError, match="one shape and dtype for all experts"):
         kernels_of("cpu").matmul(torch.ones(4, 3), weights, offsets, torch.float32)
+
+
+@settings(max_examples=30)
+@given(
+    width=st.integers(1, 200),
+    depth=st.integers(1, 420),
+    gated=st.booleans(),
+    rotate=st.booleans(),
+    transposed=st.booleans(),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_packed_weights_unpack_and_multiply_backwards(
+    isa, set_threads, width, depth, gated, rotate, transposed, dtype
+):
+    set_threads(5)  # so that blocks are narrower than the rotation's
+    kernels, offsets = CpuKernels(isa), torch.tensor([0, 7, 7, 10])
+    weights = torch.randn(3, width * (1 + gated), depth).to(dtype)
+    weights = weights.mT.contiguous().mT if transposed else weights
+    ours, theirs = (k.pack(weights, rotate, gated) for k in (kernels, REFERENCE))
+    rows = [kernels.unpack(ours, expert) for expert in range(3)]
+    assert torch.equal(torch.stack([r.values for r in rows]), theirs.values)
+    assert torch.equal(torch.stack([r.scales for r in rows]), theirs.scales)
+
+    dy = torch.randn(10, weights.shape[1]).to(dtype)
+    floats = torch.stack([REFERENCE.dequantize(r, torch.float32) for r in rows])
+    got, wanted = (kernels.matmul(dy, w.mT, offsets, torch.float32) for w in (ours, floats))
+    assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize(("width", "depth"), [(1, 1), (33, 17), (70, 530)])
+def test_transposed_gated_weights_give_the_same_bits(isa, width, depth, quantized):
+    kernels, routes = CpuKernels(isa), Routes.sort(torch.randint(2, (9, 1)), 2)
+    x, weights = torch.randn(9, depth), torch.randn(2, 2 * width, depth)
+    rows, rest = (
+        kernels.quantize(x, True) if quantized else x,
+        (None, routes, torch.ones(9), Activation("silu", True), torch.float32),
+    )
+    got, wanted = (
+        kernels.gate_up(rows, w, *rest)[1] for w in (weights.mT.contiguous().mT, weights)
+    )
+    assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("clamp", [None, 0.7])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("curve", ["silu", "gelu", "quick_gelu", "tanh_gelu", "relu", "relu2"])
+def test_an_activations_backward_is_autograds(curve, gated, clamp):
+    activation = Activation(curve, gated, clamp, offset=0.5)
+    z = torch.randn(20, 6, dtype=torch.float64, requires_grad=True)
+    gradient = torch.randn_like(activation(z))
+    (wanted,) = torch.autograd.grad(activation(z), z, gradient)
+    assert error(activation.backward(z.detach(), gradient), wanted) < 1e-14

@@ -210,3 +210,18 @@ def test_replay_refuses_another_batch_size():
         layer(torch.randn(8, 16))
     with pytest.raises(ValueError, match="RoutingReplay"), replay:
         layer(torch.randn(7, 16))
+
+
+def test_a_recorded_routing_can_be_stored_and_replayed_elsewhere():
+    layer, (x, other) = transparent_layer(), torch.randn(2, 8, 16)
+    with RoutingReplay() as recording:
+        chosen = layer.router(x).expert_ids
+    with RoutingReplay(ids.to(torch.uint8) for ids in recording.expert_ids):
+        ids, probs = layer.router(other)
+    assert torch.equal(ids, chosen)
+    torch.testing.assert_close(probs, other.gather(1, chosen).softmax(1))
+
+    with RoutingReplay([chosen + 3]), pytest.raises(ValueError, match=r"must be in \[0, 4\)"):
+        layer(x)
+    with pytest.raises(TypeError, match="each of expert_ids must have dtype"):
+        RoutingReplay([probs])

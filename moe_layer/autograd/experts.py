@@ -1,6 +1,7 @@
 """The experts' share of a schedule: what is computed for a batch of tokens, in each direction.
 
 With z = x W1^T + b1 and a = activation(z), a route of weight p adds (p a) W2^T + p b2 to its token.
+An adapter's B A is never added to its W: rows go through A and then B, beside the main product.
 A *batch* is this rank's own tokens or one wave of received ones; its routes go in *parts*.
 """
 
@@ -12,9 +13,25 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from ..kernels import Activation, Int8Rows, Kernels, OuterProduct, Routes, Rows, Weights, sum_dtype
+from ..kernels import (
+    Activation,
+    Int8Rows,
+    Kernels,
+    OuterProduct,
+    PackedWeights,
+    Routes,
+    Rows,
+    Weights,
+    sum_dtype,
+)
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights
+
+_Terms = dict[str, OuterProduct]  # of the weight gradients, by name
+
+
+def z_dtype(dtype: torch.dtype, int8: bool) -> torch.dtype:
+    return torch.bfloat16 if int8 and dtype.itemsize > 2 else dtype
 
 
 @dataclass(frozen=True)
@@ -29,12 +46,33 @@ class Recipe:
     recompute: bool
 
     @property
-    def z_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.int8 and self.dtype.itemsize > 2 else self.dtype
-
-    @property
     def backward_dtype(self) -> torch.dtype:
         return self.kernels.int8_backward_dtype(self.dtype) if self.int8 else self.dtype
+
+    def reads_x(self, trained: Sequence[str]) -> bool:
+        """Whether backward does."""
+        return self.recompute or any(
+            name in trained for name in ("gate_up", "gate_up_a", "gate_up_b")
+        )
+
+    def narrow(
+        self, rows: Rows, factor: Weights, offsets: Tensor, gather: Tensor | None = None
+    ) -> Tensor:
+        """[R, r]: rows times a factor of an adapter, or any other matrix of few outputs."""
+        return self.kernels.matmul(rows, factor, offsets, sum_dtype(self.dtype), gather)
+
+    def first_layer(
+        self, x: Rows, weights: ExpertWeights, routes: Routes, probs: Tensor, keeps_z: bool
+    ) -> tuple[Rows, Tensor | None]:
+        """p a, and z."""
+        term = None
+        if weights.gate_up_a is not None and weights.gate_up_b is not None:
+            low = self.narrow(x, weights.gate_up_a, routes.offsets, routes.tokens)
+            term = self.kernels.matmul(low, weights.gate_up_b, routes.offsets, self.dtype)
+        kept_as = z_dtype(self.dtype, self.int8) if keeps_z else None
+        return self.kernels.gate_up(
+            x, weights.gate_up, weights.gate_up_bias, routes, probs, self.activation, kept_as, term
+        )
 
 
 class Part(NamedTuple):
@@ -72,36 +110,31 @@ class Batch:
 class ExpertsForward:
     def __init__(self, recipe: Recipe, weights: ExpertWeights, keeps: bool) -> None:
         self._recipe, self._weights, self._keeps = recipe, weights, keeps
-        self._gate_up: Weights = weights.gate_up
-        self._down: Weights = weights.down
 
     def pack(self) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
-        recipe, weights = self._recipe, self._weights
-        if recipe.int8:
-            with record_function("moe_layer: forward weight packing"):
-                gated = recipe.activation.gated
-                self._gate_up = recipe.kernels.pack(weights.gate_up, recipe.rotate, gated)
-                self._down = recipe.kernels.pack(weights.down, recipe.rotate, False)
+        recipe, (gate_up, down, *_) = self._recipe, self._weights
+        if isinstance(gate_up, PackedWeights) or isinstance(down, PackedWeights) or not recipe.int8:
+            return
+        with record_function("moe_layer: forward weight packing"):
+            self._weights = self._weights._replace(
+                gate_up=recipe.kernels.pack(gate_up, recipe.rotate, recipe.activation.gated),
+                down=recipe.kernels.pack(down, recipe.rotate, False),
+            )
 
     def add(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], sums: Tensor) -> list[Part]:
         """Adds the routes' outputs to their tokens' sums. Returns what backward needs of them."""
         recipe, kernels, weights = self._recipe, self._recipe.kernels, self._weights
-        z_dtype = recipe.z_dtype if self._keeps and not recipe.recompute else None
+        keeps_z = self._keeps and not recipe.recompute
         kept = []
         for routes in parts:
             with record_function("moe_layer: forward experts"):
                 probs = routes.pick(probs_TK)
-                hidden, z = kernels.gate_up(
-                    x,
-                    self._gate_up,
-                    weights.gate_up_bias,
-                    routes,
-                    probs,
-                    recipe.activation,
-                    z_dtype,
-                )
-                kernels.matmul_sum(hidden, self._down, routes, sums)
+                hidden, z = recipe.first_layer(x, weights, routes, probs, keeps_z)
+                kernels.matmul_sum(hidden, weights.down, routes, sums)
+                if weights.down_a is not None and weights.down_b is not None:
+                    low = recipe.narrow(hidden, weights.down_a, routes.offsets)
+                    kernels.matmul_sum(low, weights.down_b, routes, sums)
                 if weights.down_bias is not None:
                     kernels.matmul_sum(probs[:, None], weights.down_bias[:, :, None], routes, sums)
             if self._keeps:
@@ -122,59 +155,72 @@ class ExpertsBackward:
         recipe = self._recipe
         with record_function("moe_layer: backward experts"):
             dy = dy.to(recipe.backward_dtype)
-            x = batch.x if self._gradients.wants("gate_up") else None
+            x = batch.x if self._gradients.wants("gate_up", "gate_up_a", "gate_up_b") else None
             if isinstance(x, Int8Rows):
                 x = recipe.kernels.dequantize(x, recipe.backward_dtype)
-        for part in batch.parts:
+        for routes, probs, z in batch.parts:
             with record_function("moe_layer: backward experts"):
-                terms = self._add_part(part, self._z(batch, part), x, dy, dx, dprobs_TK)
+                if z is None and batch.x is not None:
+                    _, z = recipe.first_layer(batch.x, self._weights, routes, probs, keeps_z=True)
+                assert z is not None
+                dz, terms = self._second_layer(routes, probs, z, dy, dx is not None, dprobs_TK)
+                if dz is not None:
+                    terms |= self._first_layer(routes, x, dz, dx)
             self._gradients.defer(terms)
 
-    def _z(self, batch: Batch, part: Part) -> Tensor:
-        recipe, weights, (routes, probs, z) = self._recipe, self._weights, part
-        if z is None and batch.x is not None:
-            first_layer = weights.gate_up, weights.gate_up_bias
-            _, z = recipe.kernels.gate_up(
-                batch.x, *first_layer, routes, probs, recipe.activation, recipe.z_dtype
-            )
-        assert z is not None
-        return z
-
-    def _add_part(
+    def _second_layer(
         self,
-        part: Part,
+        routes: Routes,
+        probs: Tensor,
         z: Tensor,
-        x: Tensor | None,
         dy: Tensor,
-        dx: Tensor | None,
+        wants_dx: bool,
         dprobs_TK: Tensor | None,
-    ) -> dict[str, OuterProduct]:
-        """Returns the part's terms of the weight gradients."""
+    ) -> tuple[Tensor | None, _Terms]:
+        """Returns dz, if anything needs it."""
         recipe, kernels, weights = self._recipe, self._recipe.kernels, self._weights
-        routes, probs, _ = part
-        offsets, tokens = routes.offsets, routes.tokens
-        terms = {"down_bias": OuterProduct(probs[:, None], dy, offsets, right_gather=tokens)}
-        if (
-            dx is None
-            and dprobs_TK is None
-            and not self._gradients.wants("gate_up", "gate_up_bias")
-        ):
-            hidden = (recipe.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
-            return terms | {"down": OuterProduct(dy, hidden, offsets, left_gather=tokens)}
+        offsets, tokens, a, b = routes.offsets, routes.tokens, weights.down_a, weights.down_b
+        dlow = None if b is None else recipe.narrow(dy, b.mT, offsets, tokens)
+        first_weights = "gate_up", "gate_up_bias", "gate_up_a", "gate_up_b"
+        if wants_dx or dprobs_TK is not None or self._gradients.wants(*first_weights):
+            term = (
+                None if a is None or dlow is None else kernels.matmul(dlow, a.mT, offsets, dy.dtype)
+            )
+            dz, hidden, dprobs = kernels.down_backward(
+                dy, weights.down, routes, probs, recipe.activation, z, term
+            )
+            if dprobs_TK is not None:
+                if weights.down_bias is not None:
+                    dprobs += recipe.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
+                dprobs_TK.view(-1)[routes.order] = dprobs
+        else:
+            dz, hidden = None, (recipe.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
 
-        dz, hidden, dprobs = kernels.down_backward(
-            dy, weights.down, routes, probs, recipe.activation, z
-        )
+        terms = {
+            "down": OuterProduct(dy, hidden, offsets, left_gather=tokens),
+            "down_bias": OuterProduct(probs[:, None], dy, offsets, right_gather=tokens),
+        }
+        if a is not None and dlow is not None:
+            low = recipe.narrow(hidden, a, offsets)
+            terms["down_a"] = OuterProduct(dlow, hidden, offsets)
+            terms["down_b"] = OuterProduct(dy, low, offsets, left_gather=tokens)
+        return dz, terms
+
+    def _first_layer(
+        self, routes: Routes, x: Tensor | None, dz: Tensor, dx: Tensor | None
+    ) -> _Terms:
+        recipe, kernels, weights = self._recipe, self._recipe.kernels, self._weights
+        offsets, tokens, a, b = routes.offsets, routes.tokens, weights.gate_up_a, weights.gate_up_b
+        terms = {"gate_up_bias": OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)}
         if dx is not None:
             kernels.matmul_sum(dz, weights.gate_up.mT, routes, dx)
-        if dprobs_TK is not None:
-            if weights.down_bias is not None:
-                bias = weights.down_bias[:, None]
-                dprobs += kernels.matmul(dy, bias, offsets, sum_dtype(dy.dtype), tokens)[:, 0]
-            dprobs_TK.view(-1)[routes.order] = dprobs
-
-        terms["down"] = OuterProduct(dy, hidden, offsets, left_gather=tokens)
-        terms["gate_up_bias"] = OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)
         if x is not None:
             terms["gate_up"] = OuterProduct(dz, x, offsets, right_gather=tokens)
+        if a is not None and b is not None:
+            dlow = recipe.narrow(dz, b.mT, offsets)
+            if dx is not None:
+                kernels.matmul_sum(dlow, a.mT, routes, dx)
+            if x is not None:
+                terms["gate_up_a"] = OuterProduct(dlow, x, offsets, right_gather=tokens)
+                terms["gate_up_b"] = OuterProduct(dz, recipe.narrow(x, a, offsets, tokens), offsets)
         return terms

@@ -1,52 +1,78 @@
 """Sorted rows times their experts' weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..kernels import Int8Rows, Kernels, OuterProduct
+from ..eager import eager_only
+from ..kernels import Int8Rows, Kernels, OuterProduct, PackedWeights, Rows, sum_dtype
 from .split import without_autocast
 
 
-class GroupedMatmul(torch.autograd.Function):
+class Product(NamedTuple):
     """rows [R, D] by weights [L, N, D], in `dtype`. Rounding to int8 is passed straight through."""
+
+    kernels: Kernels
+    dtype: torch.dtype
+    int8: bool = False
+    rotate: bool = False
+
+    def operand(self, rows: Tensor) -> Rows:
+        return self.kernels.quantize(rows, self.rotate) if self.int8 else rows
+
+    def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
+        return self.kernels.int8_backward_dtype(rows_dtype) if self.int8 else rows_dtype
+
+    def weight_gradient(self, dy: Tensor, operand: Rows, offsets: Tensor, like: Tensor) -> Tensor:
+        """Laid out like the weights, so that autograd need not copy it."""
+        if isinstance(operand, Int8Rows):
+            operand = self.kernels.dequantize(operand, dy.dtype)
+        if like.mT.is_contiguous() and not like.is_contiguous():
+            return self.weight_gradient(operand, dy, offsets, like.mT).mT
+        gradient = like.new_empty(like.shape)
+        self.kernels.weight_gradient([OuterProduct(dy, operand, offsets)], gradient, False)
+        return gradient
+
+
+class GroupedMatmul(torch.autograd.Function):
+    """One `Product` for each of several weights. The rows are quantised and kept only once."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        rows: Tensor,
-        weights: Tensor,
-        offsets: Tensor,
-        kernels: Kernels,
-        dtype: torch.dtype,
-        int8: bool,
-        rotate: bool,
-    ) -> Tensor:
-        ctx.kernels, ctx.rows_dtype, ctx.rotate = kernels, rows.dtype, rotate
-        ctx.backward_dtype = kernels.int8_backward_dtype(rows.dtype) if int8 else rows.dtype
+        ctx: Any, product: Product, rows: Tensor, offsets: Tensor, *weights: Tensor | PackedWeights
+    ) -> tuple[Tensor, ...]:
+        ctx.product, ctx.rows_dtype = product, rows.dtype
+        ctx.packs = [w if isinstance(w, PackedWeights) else None for w in weights]
         with without_autocast(rows):
-            operand = kernels.quantize(rows, rotate) if int8 else rows
-            product = kernels.matmul(operand, weights, offsets, dtype)
+            operand = product.operand(rows)
+            results = [product.kernels.matmul(operand, w, offsets, product.dtype) for w in weights]
         kept = (operand.values, operand.scales) if isinstance(operand, Int8Rows) else (rows, None)
         ctx.save_for_backward(
-            weights, offsets, *(kept if ctx.needs_input_grad[1] else (None, None))
+            offsets,
+            *(kept if any(ctx.needs_input_grad[3:]) else (None, None)),
+            *(w if isinstance(w, Tensor) else None for w in weights),
         )
-        return product
+        return tuple(results)
 
     @staticmethod
+    @eager_only
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        weights, offsets, rows, scales = ctx.saved_tensors
-        kernels, dy = ctx.kernels, dy.to(ctx.backward_dtype)
-        drows = dweights = None
-        with without_autocast(dy):
-            if ctx.needs_input_grad[0]:
-                drows = kernels.matmul(dy, weights.mT, offsets, ctx.rows_dtype)
-            if rows is not None:
-                if scales is not None:
-                    rows = kernels.dequantize(Int8Rows(rows, scales, ctx.rotate), dy.dtype)
-                dweights = weights.new_empty(weights.shape)
-                kernels.weight_gradient([OuterProduct(dy, rows, offsets)], dweights, False)
-        return drows, dweights, None, None, None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, rows, scales, *tensors = ctx.saved_tensors
+        product, wanted = ctx.product, ctx.needs_input_grad[3:]
+        operand = rows if scales is None else Int8Rows(rows, scales, product.rotate)
+        dtype = ctx.rows_dtype if len(tensors) == 1 else sum_dtype(ctx.rows_dtype)
+        drows, dweights = None, []
+        for dy, tensor, pack, wants in zip(gradients, tensors, ctx.packs, wanted, strict=True):
+            dy = dy.to(product.backward_dtype(ctx.rows_dtype))
+            with without_autocast(dy):
+                if ctx.needs_input_grad[1]:
+                    weights = tensor if pack is None else pack
+                    term = product.kernels.matmul(dy, weights.mT, offsets, dtype)
+                    drows = term if drows is None else drows.add_(term)
+                dweights.append(
+                    product.weight_gradient(dy, operand, offsets, tensor) if wants else None
+                )
+        return None, None if drows is None else drows.to(ctx.rows_dtype), None, *dweights

@@ -56,7 +56,7 @@ def plan_call(
     settings: Settings,
 ) -> Call:
     """Agrees with the other ranks on who gets what, and on a schedule."""
-    trained = tuple(n for n, w in weights._asdict().items() if w is not None and w.requires_grad)
+    trained = weights.trained
     needs = Needs.of(x, probs, weights=bool(trained))
     local_experts, hidden_size, expert_size = weights.down.shape
     if transport.size > 1:
@@ -105,7 +105,7 @@ class _Forward:
         self._call, self._x, self._probs, self._y = call, x, probs, y
         self._local_experts = len(weights.down)
         self._experts = ExpertsForward(call.recipe, weights, keeps=bool(call.needs))
-        self._keeps_x = bool(call.needs) and (call.recipe.recompute or "gate_up" in call.trained)
+        self._keeps_x = bool(call.needs) and call.recipe.reads_x(call.trained)
         self._early: list[Routes] = []
         self._late: list[Routes] = []
         if call.has_own_batch:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..eager import eager_only
 from ..kernels import Kernels, sum_dtype
 
 
@@ -28,6 +29,7 @@ class Permute(torch.autograd.Function):
         return x.index_select(0, tokens)
 
     @staticmethod
+    @eager_only
     @once_differentiable
     def backward(ctx: Any, drows: Tensor) -> tuple[None, Tensor, None, None]:
         (slots,) = ctx.saved_tensors
@@ -46,6 +48,7 @@ class Unpermute(torch.autograd.Function):
         return _sum(kernels, rows, slots, probs)
 
     @staticmethod
+    @eager_only
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None, None, Tensor | None]:
         rows, slots, probs = ctx.saved_tensors

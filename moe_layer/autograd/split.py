@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..comm.handle import Handle
+from ..eager import eager_only
 
 Tensors = Sequence[Tensor | None]
 
@@ -46,6 +47,7 @@ class _Start(torch.autograd.Function):
         return after.new_empty(0)
 
     @staticmethod
+    @eager_only
     @once_differentiable
     def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
         with without_autocast(link):
@@ -61,6 +63,7 @@ class _Finish(torch.autograd.Function):
             return link.new_empty(0), *operator.finish()
 
     @staticmethod
+    @eager_only
     @once_differentiable
     def backward(ctx: Any, link: Tensor, *gradients: Tensor) -> tuple[None, Tensor]:
         operator = ctx.operator

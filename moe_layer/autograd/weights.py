@@ -6,39 +6,60 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..kernels import Matrices, Stack
+from ..kernels import Matrices, PackedWeights, Weights
 
 # Called in backward. It names the weights whose gradients are to be added straight into buffers of
 # the caller's. Autograd then gets placeholders for them, which the caller must discard.
 GradientBuffers = Callable[[], Mapping[str, Matrices]]
-Layout = tuple[int, ...]  # for each weight, how many separate matrices it has, or 0
+# For each weight, how many separate matrices it has, or 0. A pack, which autograd never sees,
+# stands for itself.
+Layout = tuple[int | PackedWeights, ...]
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Stack  # [L, Z, H]
-    down: Stack  # [L, H, I]
+    """An adapter of rank r adds b @ a to its projection. All four factors are given, or none."""
+
+    gate_up: Weights  # [L, Z, H]
+    down: Weights  # [L, H, I]
     gate_up_bias: Tensor | None  # [L, Z]
     down_bias: Tensor | None  # [L, H]
+    gate_up_a: Tensor | None = None  # [L, r, H]
+    gate_up_b: Tensor | None = None  # [L, Z, r]
+    down_a: Tensor | None = None  # [L, r, I]
+    down_b: Tensor | None = None  # [L, H, r]
 
     @property
     def layout(self) -> Layout:
-        return tuple(len(weight) if isinstance(weight, Matrices) else 0 for weight in self)
+        return tuple(
+            w if isinstance(w, PackedWeights) else len(w) if isinstance(w, Matrices) else 0
+            for w in self
+        )
+
+    @property
+    def trained(self) -> tuple[str, ...]:
+        pairs = zip(self._fields, self, strict=True)
+        return tuple(name for name, w in pairs if w is not None and w.requires_grad)
 
     def flatten(self) -> list[Tensor | None]:
-        return [t for w in self for t in (w.tensors if isinstance(w, Matrices) else [w])]
+        unpacked = (w for w in self if not isinstance(w, PackedWeights))
+        return [t for w in unpacked for t in (w.tensors if isinstance(w, Matrices) else [w])]
 
     @staticmethod
     def unflatten(tensors: Iterator[Any], layout: Layout) -> "ExpertWeights":
-        weights: list[Any] = [
-            Matrices(tuple(islice(tensors, count))) if count else next(tensors) for count in layout
-        ]
-        return ExpertWeights(*weights)
+        def take(entry: int | PackedWeights) -> Any:
+            if isinstance(entry, PackedWeights):
+                return entry
+            return Matrices(tuple(islice(tensors, entry))) if entry else next(tensors)
+
+        return ExpertWeights(*map(take, layout))
 
     def flat_gradients(
         self, gradients: Mapping[str, Tensor], buffers: Mapping[str, Matrices]
     ) -> Iterator[Tensor | None]:
         """In the order of `flatten`."""
         for name, weight in self._asdict().items():
+            if isinstance(weight, PackedWeights):
+                continue
             if not isinstance(weight, Matrices):
                 yield gradients.get(name)
             elif name in buffers:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ..eager import eager_only
+
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -14,6 +16,7 @@ class Handle(Generic[T]):
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish
 
+    @eager_only
     def wait(self) -> T:
         if self._finish is not None:
             self._result = self._finish()

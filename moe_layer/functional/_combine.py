@@ -14,6 +14,7 @@ from ..autograd.permute import Unpermute
 from ..comm.handle import Handle, then
 from ..comm.header import exchange_fault, exchange_headers
 from ..comm.plan import Needs, announce, joint_needs, way_back
+from ..eager import eager_only
 from ..kernels import sum_dtype
 from ._dispatch import DispatchPlan, Wire
 from ._special_experts import Constants
@@ -31,6 +32,7 @@ class _Form(NamedTuple):
 _agreed: "WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, bool], _Form]]" = WeakKeyDictionary()
 
 
+@eager_only
 def combine_v2(
     rows: Tensor,
     plan: DispatchPlan,

@@ -15,6 +15,7 @@ from ..comm.handle import Handle, then
 from ..comm.header import sharing_faults
 from ..comm.plan import Needs, Plan, agree
 from ..comm.transport import GroupTransport
+from ..eager import eager_only
 from ..kernels import Backend, Kernels, Routes, select
 from ._special_experts import ExpertCounts
 
@@ -47,6 +48,7 @@ class Dispatched:
     plan: DispatchPlan
 
 
+@eager_only
 def dispatch_v2(
     x: Tensor,
     expert_ids: Tensor,

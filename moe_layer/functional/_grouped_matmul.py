@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import checks
-from ..autograd.grouped_matmul import GroupedMatmul
+from ..autograd import operators
+from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..checks import Precision
 from ..kernels import Backend, select
 
@@ -23,9 +24,7 @@ def grouped_matmul(
 
     `tokens_per_expert` has L counts. Rows beyond their sum are never read, and give zeros.
     """
-    checks.choice("precision", precision, Precision)
-    checks.choice("backend", backend, Backend)
-    checks.flag("rotate", rotate)
+    int8 = checks.matmul_options(precision, backend, rotate)
     check = checks.Tensors()
     check("weights", weights, "experts outputs inputs")
     check("rows", rows, "rows inputs")
@@ -37,20 +36,19 @@ def grouped_matmul(
         "tokens_per_expert", tokens_per_expert, "experts", checks.INTEGERS
     )
     assert isinstance(tokens_per_expert, Tensor)
-    counts = tokens_per_expert.tolist()
-    if min(counts) < 0 or sum(counts) > len(rows):
-        raise ValueError(
-            f"tokens_per_expert must be counts that sum to at most the {len(rows)} rows, "
-            f"got {counts}"
-        )
-    int8 = precision == "int8"
     if int8:
         checks.int8_depth("the rows' width", rows.shape[1])
-
     dtype = checks.compute_dtype("rows", rows, weights=weights)
-    kernels = select(backend, rows.device, dtype)
     offsets = F.pad(tokens_per_expert.to(rows.device).cumsum(0), (1, 0))
+    if torch.compiler.is_compiling():
+        return operators.grouped_matmul(
+            rows.to(dtype), weights, offsets, backend, dtype, int8, rotate
+        )
+
+    counts = tokens_per_expert.tolist()
+    checks.row_counts(counts, len(rows))
     spare = len(rows) - sum(counts)
     live = (rows[: sum(counts)] if spare else rows).to(dtype)
-    product = GroupedMatmul.apply(live, weights, offsets, kernels, dtype, int8, rotate)
-    return F.pad(product, (0, 0, 0, spare)) if spare else product
+    product = Product(select(backend, rows.device, dtype), dtype, int8, rotate)
+    (result,) = GroupedMatmul.apply(product, live, offsets, weights)
+    return F.pad(result, (0, 0, 0, spare)) if spare else result

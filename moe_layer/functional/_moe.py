@@ -1,11 +1,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
-from ..autograd import split
+from ..autograd import operators, split
 from ..autograd.experts import Recipe
 from ..autograd.moe import MoeOperator, plan_call
 from ..autograd.weights import ExpertWeights, GradientBuffers
@@ -13,6 +14,7 @@ from ..checks import Precision
 from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport, Transport
+from ..eager import eager_only
 from ..kernels import Activation, ActivationName, Backend, select, stand_in, sum_dtype
 
 DEFAULT_WORKSPACE_BYTES = 4 << 30
@@ -95,19 +97,35 @@ def run_experts(
     shared: Callable[[], Tensor] | None = None,
     buffers: GradientBuffers | None = None,
 ) -> Tensor:
-    """`moe`, for integrations, whose weights need not be stacked."""
+    """`moe`, for modules and integrations, whose weights may be separate, packed or adapted."""
+    if transport.size > 1 or buffers is not None or not torch.compiler.is_compiling():
+        return _run_eagerly(transport, options, x, expert_ids, probs, weights, shared, buffers)
+    precision, strategy, backend, act, rotate, recompute, workspace_bytes = options
+    x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
+    activation = act.curve, act.gated, act.clamp, act.offset
+    recipe = backend, strategy, workspace_bytes, *activation, precision == "int8", rotate, recompute
+    y = operators.run_experts(x, expert_ids, probs, weights, *recipe)
+    return y if shared is None else y + _shared_term(shared, sizes, y.dtype)
+
+
+@eager_only
+def _run_eagerly(
+    transport: Transport,
+    options: Options,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    weights: ExpertWeights,
+    shared: Callable[[], Tensor] | None,
+    buffers: GradientBuffers | None,
+) -> Tensor:
     precision, strategy, backend, activation, rotate, recompute, workspace_bytes = options
     with sharing_faults(transport):
-        int8 = precision == "int8"
-        tensors = {name: stand_in(weight) for name, weight in weights._asdict().items()}
-        sizes = _check_tensors(x, expert_ids, probs, ExpertWeights(**tensors), activation, int8)
+        x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
         checks.ids_in_range("expert_ids", expert_ids, sizes["local_experts"] * transport.size)
-        if shared is not None and not callable(shared):
-            raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
-        dtype = checks.compute_dtype("x", x, **tensors)
+        dtype = x.dtype
         kernels = select(backend, x.device, dtype)
-        recipe = Recipe(kernels, dtype, activation, int8, rotate, recompute)
-        x, probs = x.to(dtype), probs.to(sum_dtype(dtype))
+        recipe = Recipe(kernels, dtype, activation, precision == "int8", rotate, recompute)
 
     settings = {
         "operator": "moe",
@@ -131,9 +149,14 @@ def run_experts(
     handle = split.start(operator, anchor, [x, expert_ids, probs, *weights.flatten()])
     if shared is None:
         return handle.wait()[1]
+    term = _shared_term(shared, sizes, dtype)
+    return handle.wait()[1] + term
+
+
+def _shared_term(shared: Callable[[], Tensor], sizes: dict[str, int], dtype: torch.dtype) -> Tensor:
     term = shared()
     checks.Tensors(**sizes)("the result of shared", term, "tokens hidden_size")
-    return handle.wait()[1] + term.to(dtype)
+    return term.to(dtype)
 
 
 def check_options(
@@ -146,37 +169,48 @@ def check_options(
     recompute: bool,
     workspace_bytes: int,
 ) -> None:
-    checks.choice("precision", precision, Precision)
+    checks.matmul_options(precision, backend, rotate)
     checks.choice("strategy", strategy, Strategy)
-    checks.choice("backend", backend, Backend)
     checks.choice("activation", activation, ActivationName)
     if clamp is not None:
         checks.number("clamp", clamp)
-    checks.flag("rotate", rotate)
     checks.flag("recompute", recompute)
     checks.integer("workspace_bytes", workspace_bytes)
 
 
-def _check_tensors(
+def _checked(
+    options: Options,
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
     weights: ExpertWeights,
-    activation: Activation,
-    int8: bool,
-) -> dict[str, int]:
-    check = checks.Tensors()
-    check("down", weights.down, "local_experts hidden_size expert_size")
+    shared: Callable[[], Tensor] | None,
+) -> tuple[Tensor, Tensor, dict[str, int]]:
+    """x and probs in the dtypes to compute in, and the size of each axis."""
+    check, activation = checks.Tensors(), options.activation
+    gate_up, down = stand_in(weights.gate_up), stand_in(weights.down)
+    check("down", down, "local_experts hidden_size expert_size")
     z_axis = "2*expert_size" if activation.gated else "expert_size"
     check.sizes[z_axis] = activation.projections * check.sizes["expert_size"]
-    check("gate_up", weights.gate_up, f"local_experts {z_axis} hidden_size")
-    if weights.gate_up_bias is not None:
-        check("gate_up_bias", weights.gate_up_bias, f"local_experts {z_axis}")
-    if weights.down_bias is not None:
-        check("down_bias", weights.down_bias, "local_experts hidden_size")
+    check("gate_up", gate_up, f"local_experts {z_axis} hidden_size")
+    optional = {
+        "gate_up_bias": z_axis,
+        "down_bias": "hidden_size",
+        "gate_up_a": "rank hidden_size",
+        "gate_up_b": f"{z_axis} rank",
+        "down_a": "rank expert_size",
+        "down_b": "hidden_size rank",
+    }
+    for (name, axes), tensor in zip(optional.items(), weights[2:], strict=True):
+        if tensor is not None:
+            check(name, tensor, f"local_experts {axes}")
     check("x", x, "tokens hidden_size")
     check("expert_ids", expert_ids, "tokens top_k", checks.INTEGERS)
     check("probs", probs, "tokens top_k")
-    for axis in ("hidden_size", "expert_size") if int8 else ():
+    for axis in ("hidden_size", "expert_size") if options.precision == "int8" else ():
         checks.int8_depth(axis, check.sizes[axis])
-    return check.sizes
+    if shared is not None and not callable(shared):
+        raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
+    biases = {"gate_up_bias": weights.gate_up_bias, "down_bias": weights.down_bias}
+    dtype = checks.compute_dtype("x", x, gate_up=gate_up, down=down, **biases)
+    return x.to(dtype), probs.to(sum_dtype(dtype)), check.sizes

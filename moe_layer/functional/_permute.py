@@ -3,11 +3,13 @@ from torch import Tensor
 
 from .. import checks
 from ..autograd.permute import Permute, Unpermute
+from ..eager import eager_only
 from ..kernels import Backend, select, sum_dtype
 
 _MAP_DTYPES = (torch.bool, torch.int8)
 
 
+@eager_only
 def token_permute(
     x: Tensor,
     expert_ids: Tensor | None = None,
@@ -51,6 +53,7 @@ def token_permute(
     return Permute.apply(select(backend, x.device, x.dtype), x, tokens, slots), indices.int()
 
 
+@eager_only
 def token_unpermute(
     rows: Tensor,
     sorted_indices: Tensor,

@@ -3,8 +3,8 @@
 from .activation import Activation, ActivationName
 from .backends import Backend, select
 from .int8 import Int8Rows
-from .matrices import Matrices, Stack, stand_in
-from .protocol import Kernels, OuterProduct, Rows, Weights, sum_dtype
+from .matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from .protocol import Kernels, OuterProduct, Rows, sum_dtype
 from .routes import Routes
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Kernels",
     "Matrices",
     "OuterProduct",
+    "PackedWeights",
     "Routes",
     "Rows",
     "Stack",

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,29 @@ from torch import Tensor
 
 ActivationName = Literal["swiglu", "geglu", "gelu", "relu", "relu2"]
 
-_CURVES: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "quick_gelu": lambda z: z * torch.sigmoid(1.702 * z),
-    "tanh_gelu": lambda z: F.gelu(z, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda z: F.relu(z).square(),
+_QUICK = 1.702
+_aten = torch.ops.aten
+
+
+class _Curve(NamedTuple):
+    value: Callable[[Tensor], Tensor]
+    # Of (gradient, z). Spelt out, since autograd is not available inside a custom operator.
+    backward: Callable[[Tensor, Tensor], Tensor]
+
+
+_CURVES = {
+    "silu": _Curve(F.silu, _aten.silu_backward),
+    "gelu": _Curve(F.gelu, _aten.gelu_backward),
+    "quick_gelu": _Curve(
+        lambda z: z * torch.sigmoid(_QUICK * z), lambda d, z: _aten.silu_backward(d, _QUICK * z)
+    ),
+    "tanh_gelu": _Curve(
+        partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")
+    ),
+    "relu": _Curve(F.relu, lambda d, z: _aten.threshold_backward(d, z, 0)),
+    "relu2": _Curve(
+        lambda z: F.relu(z).square(), lambda d, z: _aten.threshold_backward(2 * z * d, z, 0)
+    ),
 }
 _GATED_CURVES = {"swiglu": "silu", "geglu": "gelu"}
 
@@ -48,10 +65,28 @@ class Activation:
         """How many times wider z is than the activation."""
         return 2 if self.gated else 1
 
-    def __call__(self, z: Tensor) -> Tensor:
+    def _clamped(self, z: Tensor) -> list[Tensor]:
         gate, *up = z.chunk(self.projections, dim=-1)
-        if self.clamp is not None:
-            gate = gate.clamp(max=self.clamp)
-            up = [part.clamp(-self.clamp, self.clamp) for part in up]
-        value = _CURVES[self.curve](gate)
+        if self.clamp is None:
+            return [gate, *up]
+        return [gate.clamp(max=self.clamp), *(part.clamp(-self.clamp, self.clamp) for part in up)]
+
+    def __call__(self, z: Tensor) -> Tensor:
+        gate, *up = self._clamped(z)
+        value = _CURVES[self.curve].value(gate)
         return value * (up[0] + self.offset) if self.gated else value
+
+    def split_backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of the gate and of `up`, if neither is clamped."""
+        curve = _CURVES[self.curve]
+        dgate = curve.backward(gradient * (up + self.offset if self.offset else up), gate)
+        return dgate, curve.value(gate).mul_(gradient)
+
+    def backward(self, z: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient of z, from the activation's."""
+        parts = self._clamped(z)
+        if self.gated:
+            dz = torch.cat(self.split_backward(parts[0], parts[1], gradient), dim=-1)
+        else:
+            dz = _CURVES[self.curve].backward(gradient, parts[0])
+        return dz if self.clamp is None else dz.where(torch.cat(parts, dim=-1) == z, 0)

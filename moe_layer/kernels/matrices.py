@@ -1,7 +1,7 @@
-"""Experts' weights that are not stacked, such as a framework's own parameters."""
+"""The forms that experts' weights take, beside one [L, N, D] tensor."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Matrices:
-    """Reads like an [L, N, D] tensor, without a copy. The tensors agree in shape and dtype."""
+    """Separate tensors of one shape and dtype, such as a framework's own parameters."""
 
     tensors: tuple[Tensor, ...]
     transposed: bool = False
@@ -39,6 +39,44 @@ class Matrices:
 Stack = Tensor | Matrices
 
 
-def stand_in(stack: Stack) -> Tensor:
-    """A tensor of the stack's shape, dtype and device."""
-    return stack[0].expand(stack.shape) if isinstance(stack, Matrices) else stack
+@dataclass(frozen=True, eq=False)
+class PackedWeights:
+    """Weights in int8, laid out for the kernels whose description is `layout`.
+
+    Int8 rows multiply them as they are, and floating rows multiply their `mT`: that of the `source`
+    if it is still there, and else that of the int8 values.
+    """
+
+    values: Tensor
+    scales: Tensor
+    shape: torch.Size
+    dtype: torch.dtype  # of the weights that were packed
+    layout: str
+    rotated: bool
+    gated: bool
+    source: Tensor | None = None
+    transposed: bool = False
+    # In compiled code, which cannot pack anew: whether the source is still what was packed.
+    fresh: Tensor | None = None
+    requires_grad = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def mT(self) -> "Tensor | PackedWeights":
+        if self.source is not None:
+            return self.source.mT
+        experts, rows, columns = self.shape
+        shape = torch.Size([experts, columns, rows])
+        return replace(self, shape=shape, transposed=not self.transposed)
+
+
+Weights = Stack | PackedWeights
+
+
+def stand_in(weights: Weights) -> Tensor:
+    """A tensor of the weights' shape, dtype and device."""
+    if isinstance(weights, PackedWeights):
+        return weights.scales.new_empty((), dtype=weights.dtype).expand(weights.shape)
+    return weights[0].expand(weights.shape) if isinstance(weights, Matrices) else weights

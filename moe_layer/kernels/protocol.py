@@ -8,28 +8,17 @@ way. Floating operands may differ in dtype. Sums are made in `sum_dtype`, in a f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .activation import Activation
 from .int8 import Int8Rows
-from .matrices import Stack
+from .matrices import PackedWeights, Stack, Weights
 from .routes import Routes
 
-
-@dataclass(frozen=True)
-class PackedWeights:
-    """[L, N, D] weights in int8, in a form that only the back end that packed them can read."""
-
-    shape: torch.Size
-    storage: Any
-
-
 Rows = Tensor | Int8Rows
-Weights = Stack | PackedWeights
 
 
 class OuterProduct(NamedTuple):
@@ -43,7 +32,7 @@ class OuterProduct(NamedTuple):
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Kernels(Protocol):
@@ -60,6 +49,9 @@ class Kernels(Protocol):
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         """Quantises once, for several calls. `gated` weights are for a gated `gate_up`."""
+
+    def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
+        """One expert's [N, D] rows."""
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
@@ -90,19 +82,21 @@ class Kernels(Protocol):
         probs_R: Tensor,
         activation: Activation,
         z_dtype: torch.dtype | None,
+        term_RZ: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
-        """prob * activation(z) [R, I], int8 if x is; and z = x W^T + bias [R, Z], given a dtype."""
+        """prob * activation(z) [R, I], int8 if x is; and z = x W^T + bias + term, given a dtype."""
 
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Stack,
+        weights_LHI: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
+        term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from the output's gradient."""
+        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from dy W + term."""
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool

@@ -9,8 +9,8 @@ from torch import Tensor
 from . import int8
 from .activation import Activation
 from .int8 import Int8Rows
-from .matrices import Stack
-from .protocol import OuterProduct, PackedWeights, Rows, Weights, sum_dtype
+from .matrices import PackedWeights, Stack, Weights, stand_in
+from .protocol import OuterProduct, Rows, sum_dtype
 from .routes import Routes
 
 # Sums of up to this many products of +-127 stay below 2**24, and so are exact in float32.
@@ -33,13 +33,18 @@ def _spans(offsets: Tensor, gather: Tensor | None) -> Iterator[slice | Tensor]:
         yield slice(first, last) if gather is None else gather[first:last]
 
 
+def _unpack(weights: PackedWeights, expert: int) -> Int8Rows:
+    return Int8Rows(weights.values[expert], weights.scales[expert], weights.rotated)
+
+
 def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -> Tensor:
     if isinstance(rows, Tensor):
-        assert not isinstance(weights, PackedWeights)
         wide = sum_dtype(rows.dtype)
+        if isinstance(weights, PackedWeights):
+            return rows[span].to(wide) @ int8.dequantize(_unpack(weights, expert)).to(wide)
         return rows[span].to(wide) @ weights[expert].to(wide).T
     if isinstance(weights, PackedWeights):
-        matrix = weights.storage[expert]
+        matrix = _unpack(weights, expert)
     else:
         matrix = int8.quantize(weights[expert], rows.rotated, bf16_scales=True)
     sums = integer_matmul(rows.values[span], matrix.values)
@@ -65,7 +70,18 @@ class ReferenceKernels:
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         matrices = [int8.quantize(matrix, rotate, bf16_scales=True) for matrix in weights_LND]
-        return PackedWeights(weights_LND.shape, matrices)
+        return PackedWeights(
+            torch.stack([matrix.values for matrix in matrices]),
+            torch.stack([matrix.scales for matrix in matrices]),
+            weights_LND.shape,
+            stand_in(weights_LND).dtype,
+            self.description,
+            rotate,
+            gated,
+        )
+
+    def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
+        return _unpack(weights_LND, expert)
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
@@ -101,10 +117,13 @@ class ReferenceKernels:
         probs_R: Tensor,
         activation: Activation,
         z_dtype: torch.dtype | None,
+        term_RZ: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z = _grouped(x_TH, weights_LZH, routes.offsets, routes.tokens)
         if bias_LZ is not None:
             z += bias_LZ.repeat_interleave(routes.offsets.diff(), dim=0)
+        if term_RZ is not None:
+            z += term_RZ
         hidden = activation(z) * probs_R[:, None]
         kept = None if z_dtype is None else z.to(z_dtype)
         if isinstance(x_TH, Int8Rows):
@@ -114,18 +133,18 @@ class ReferenceKernels:
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Stack,
+        weights_LHI: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
+        term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         incoming = _grouped(dy_TH, weights_LHI.mT, routes.offsets, routes.tokens)
-        with torch.enable_grad():
-            z = z_RZ.detach().to(incoming.dtype).requires_grad_()
-            hidden = activation(z)
-            (dz,) = torch.autograd.grad(hidden, z, incoming * probs_R[:, None])
-        hidden = hidden.detach()
+        if term_RI is not None:
+            incoming += term_RI
+        z = z_RZ.to(incoming.dtype)
+        dz, hidden = activation.backward(z, incoming * probs_R[:, None]), activation(z)
         return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
 
     def weight_gradient(

@@ -11,8 +11,8 @@ from torch.utils.dlpack import to_dlpack
 
 from ..activation import Activation
 from ..int8 import Int8Rows, rotation_factors
-from ..matrices import Matrices, Stack
-from ..protocol import OuterProduct, PackedWeights, Rows, Weights
+from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from ..protocol import OuterProduct, Rows
 from ..routes import Routes
 
 _native = importlib.import_module(f"{__package__}._native")
@@ -54,15 +54,20 @@ def _arrays(stack: Stack) -> list[Any]:
     return [to_dlpack(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
 
 
-def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
-    if isinstance(weights, PackedWeights):
-        return weights.storage
-    if isinstance(rows, Int8Rows):
-        rotation = _rotation(rows.rotated, weights.shape[2])
-        return _native.Weights(_arrays(weights), False, gated, rotation)
+def _floating(weights: Stack, gated: bool, rotate: bool) -> Any:
     first = weights[0]
-    transposed = not gated and not first.is_contiguous() and first.T.is_contiguous()
-    return _native.Weights(_arrays(weights.mT if transposed else weights), transposed, gated, None)
+    transposed = not first.is_contiguous() and first.T.is_contiguous()
+    arrays = _arrays(weights.mT if transposed else weights)
+    return _native.Weights(arrays, [], transposed, gated, _rotation(rotate, weights.shape[2]))
+
+
+def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
+    if not isinstance(weights, PackedWeights):
+        return _floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
+    outputs, depth = weights.shape[:0:-1] if weights.transposed else weights.shape[1:]
+    storage = to_dlpack(weights.values), to_dlpack(weights.scales)
+    rotation = _rotation(weights.rotated and weights.transposed, depth)
+    return _native.Weights(*storage, outputs, depth, weights.transposed, weights.gated, rotation)
 
 
 def _activation(activation: Activation) -> Any:
@@ -112,14 +117,31 @@ class CpuKernels:
         return out
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
-        experts, _, depth = weights_LND.shape
-        source = _native.Weights(_arrays(weights_LND), False, gated, _rotation(rotate, depth))
-        packed = source.with_storage(
-            _empty(experts, source.columns, -(-depth // 4), dtype=torch.int32),
-            _empty(experts, source.columns, dtype=torch.float32),
+        experts, outputs, depth = weights_LND.shape
+        columns, width = _native.banded_columns(outputs, gated), self._native.panel_width
+        words = _empty(experts, columns // width, -(-depth // 4), width, dtype=torch.int32)
+        scales = _empty(experts, columns, dtype=torch.float32)
+        source = _floating(weights_LND, gated, rotate)
+        self._native.pack(source, words, scales, torch.get_num_threads())
+        dtype = stand_in(weights_LND).dtype
+        return PackedWeights(
+            words, scales, weights_LND.shape, dtype, self.description, rotate, gated
         )
-        self._native.pack(packed, torch.get_num_threads())
-        return PackedWeights(weights_LND.shape, packed)
+
+    def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
+        """Reads any instruction set's panels."""
+        _, outputs, depth = weights_LND.shape
+        parts = 2 if weights_LND.gated else 1
+
+        def rows_of(columns: Tensor) -> Tensor:
+            halves = columns.unflatten(0, (-1, parts, _native.BAND // parts)).transpose(0, 1)
+            return halves.flatten(1, 2)[:, : outputs // parts].flatten(0, 1)
+
+        words = rows_of(weights_LND.values[expert].mT.flatten(0, 1))
+        signed = (
+            words.clone(memory_format=torch.contiguous_format).view(torch.int8)[:, :depth] ^ -128
+        )
+        return Int8Rows(signed, rows_of(weights_LND.scales[expert]), weights_LND.rotated)
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
@@ -162,6 +184,7 @@ class CpuKernels:
         probs_R: Tensor,
         activation: Activation,
         z_dtype: torch.dtype | None,
+        term_RZ: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z_width = weights_LZH.shape[1]
         width = z_width // activation.projections
@@ -176,6 +199,7 @@ class CpuKernels:
             routes.tokens,
             _weights(weights_LZH, x_TH, activation.gated),
             _optional(bias_LZ),
+            _optional(term_RZ),
             routes.offsets,
             _plain(probs_R),
             _activation(activation),
@@ -186,14 +210,45 @@ class CpuKernels:
         )
         return hidden, z
 
+    def gated_linear(
+        self,
+        x_TH: Tensor,
+        gate_IH: Tensor,
+        up_IH: Tensor,
+        bias_Z: Tensor | None,
+        activation: Activation,
+        keeps_z: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`gate_up` of a dense layer, whose halves are read where they lie. Results are in x's
+        dtype. This is not part of the protocol: elsewhere the layer's own forward is as fast."""
+        tokens, width = len(x_TH), len(gate_IH)
+        hidden = _empty(tokens, width, dtype=x_TH.dtype)
+        z = _empty(tokens, 2 * width, dtype=x_TH.dtype) if keeps_z else None
+        self._native.gate_up(
+            _rows(x_TH),
+            torch.arange(tokens, device="cpu"),
+            _native.Weights(_arrays(gate_IH), _arrays(up_IH), False, True, None),
+            None if bias_Z is None else _plain(bias_Z[None]),
+            None,
+            torch.tensor([0, tokens], device="cpu"),
+            _plain(torch.ones(tokens, dtype=torch.float32, device="cpu")),
+            _activation(activation),
+            None,
+            _rows(hidden),
+            z,
+            torch.get_num_threads(),
+        )
+        return hidden, z
+
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Stack,
+        weights_LHI: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
+        term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH.dtype)
         hidden = self._empty_operand(len(routes), weights_LHI.shape[2], dy_TH.dtype)
@@ -202,6 +257,7 @@ class CpuKernels:
             _matrix(dy_TH),
             routes.tokens,
             _weights(weights_LHI.mT, dy_TH),
+            _optional(term_RI),
             routes.offsets,
             _plain(probs_R),
             _activation(activation),

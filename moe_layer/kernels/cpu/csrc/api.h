@@ -44,21 +44,34 @@ struct Indexed {
   char* at(Index row, Index column = 0) const { return matrix.at(source(row), column); }
 };
 
-// One [outputs, depth] matrix per expert.
-struct Weights {
-  const Matrix* matrices = nullptr;  // each stored as [depth, outputs] if transposed
-  Index experts = 0, outputs = 0, depth = 0;
-  bool transposed = false;
-  bool gated = false;
-  const float* rotation = nullptr;  // [depth]; applied before quantising
-  Word* packed = nullptr;           // [experts, columns(), ceil(depth / 4)], instead of matrices
-  float* packed_scales = nullptr;   // [experts, columns()]
+// The outputs of a product as the kernels count them: in whole bands.
+constexpr Index banded_columns(Index outputs, bool gated) {
+  const Index parts = gated ? 2 : 1, per_band = kBand / parts;
+  return (outputs / parts + per_band - 1) / per_band * kBand;
+}
 
-  // The outputs as the kernels count them: in whole bands.
-  Index columns() const {
-    const Index parts = gated ? 2 : 1, per_band = kBand / parts;
-    return (outputs / parts + per_band - 1) / per_band * kBand;
-  }
+// [rows, depth] matrices in int8, as the panels of their product.
+struct Packed {
+  Word* words = nullptr;    // [experts, columns() / panel width, steps(), panel width]
+  float* scales = nullptr;  // [experts, columns()]
+  Index rows = 0, depth = 0;
+  bool gated = false;
+
+  Index columns() const { return banded_columns(rows, gated); }
+  Index steps() const { return (depth + 3) / 4; }
+};
+
+// One [outputs, depth] matrix per expert, from `matrices` or else from `packed`.
+struct Weights {
+  const Matrix* matrices = nullptr;
+  const Matrix* up_matrices = nullptr;  // if given, `matrices` hold only the gate rows
+  Packed packed;
+  Index experts = 0, outputs = 0, depth = 0;
+  bool transposed = false;  // stored as [depth, outputs]
+  bool gated = false;
+  const float* rotation = nullptr;  // along the rows that are quantised
+
+  Index columns() const { return banded_columns(outputs, gated); }
 };
 
 enum class Function { silu, gelu, quick_gelu, tanh_gelu, relu, relu2 };
@@ -78,21 +91,23 @@ struct OuterProduct {
 // The kernels of one instruction set. The Python protocol of the same names gives their meaning.
 struct Kernels {
   bool multiplies_bf16;
+  Index panel_width;
   void (*quantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
   void (*dequantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
   void (*sum_rows)(const Matrix& rows, const Index* slots, const float* probs, Index top_k,
                    const Matrix& sums, int threads);
-  void (*pack)(const Weights& weights, int threads);
+  void (*pack)(const Weights& weights, const Packed& out, int threads);
   void (*matmul)(const Indexed& rows, const Weights& weights, const Groups& groups,
                  const Matrix& out, int threads);
   void (*matmul_sum)(const Matrix& rows, const Weights& weights, const Groups& groups,
                      const Indexed& sums, int threads);
-  void (*gate_up)(const Indexed& x, const Weights& weights, const Matrix* bias,
+  void (*gate_up)(const Indexed& x, const Weights& weights, const Matrix* bias, const Matrix* term,
                   const Groups& groups, const float* probs, const Activation& activation,
                   const float* hidden_rotation, const Matrix& hidden, const Matrix* z, int threads);
-  void (*down_backward)(const Indexed& dy, const Weights& weights, const Groups& groups,
-                        const float* probs, const Activation& activation, const Matrix& z,
-                        const Matrix& dz, const Matrix& hidden, float* dprobs, int threads);
+  void (*down_backward)(const Indexed& dy, const Weights& weights, const Matrix* term,
+                        const Groups& groups, const float* probs, const Activation& activation,
+                        const Matrix& z, const Matrix& dz, const Matrix& hidden, float* dprobs,
+                        int threads);
   void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix* out,
                           bool accumulate, int threads);
 };

@@ -122,50 +122,75 @@ inline std::vector<Matrix> matrices_of(const std::vector<Array>& arrays, const c
   return matrices;
 }
 
-// Weights, with what keeps their memory alive.
-struct WeightsArgument {
-  Weights view;
-  std::vector<Array> arrays;
-  std::shared_ptr<const std::vector<Matrix>> matrices;
-  Optional rotation;
+// The storage of [rows, depth] matrices in int8, laid out for panels of any one width.
+inline Packed packed_of(const Array& words, const Array& scales, Index rows, Index depth,
+                        bool gated) {
+  require(rows > 0 && depth > 0 && !(gated && rows % 2) && words.ndim() == 4, "packed weights",
+          "have rows, a depth and four axes of words");
+  Packed packed{nullptr, nullptr, rows, depth, gated};
+  const Index columns = words.shape(0) * packed.columns();
+  packed.words = reinterpret_cast<Word*>(
+      elements<std::int32_t>(words, columns * packed.steps(), "packed words"));
+  packed.scales = elements<float>(scales, columns, "packed scales");
+  return packed;
+}
 
-  WeightsArgument(const std::vector<Array>& values, bool transposed, bool gated,
-                  const Optional& rotation_)
-      : arrays(values),
-        matrices(std::make_shared<std::vector<Matrix>>(matrices_of(values, "weights"))),
-        rotation(rotation_) {
-    view.matrices = matrices->data();
-    view.experts = matrices->size();
+// Weights, with what keeps their memory alive.
+class WeightsArgument {
+ public:
+  Weights view;
+
+  // With `ups`, `values` are only the gate rows.
+  WeightsArgument(const std::vector<Array>& values, const std::vector<Array>& ups, bool transposed,
+                  bool gated, const Optional& rotation)
+      : arrays_(values), rotation_(rotation) {
+    arrays_.insert(arrays_.end(), ups.begin(), ups.end());
+    matrices_ = std::make_shared<std::vector<Matrix>>(matrices_of(arrays_, "weights"));
+    view.matrices = matrices_->data();
+    view.experts = matrices_->size();
     view.outputs = transposed ? view.matrices->columns : view.matrices->rows;
     view.depth = transposed ? view.matrices->rows : view.matrices->columns;
+    if (!ups.empty()) {
+      require(gated && view.experts % 2 == 0, "up weights", "match the gate's");
+      view.experts /= 2;
+      view.outputs *= 2;
+      view.up_matrices = view.matrices + view.experts;
+    }
     view.transposed = transposed;
     view.gated = gated;
     view.rotation = elements<float>(rotation, view.depth, "rotation");
-    require(!gated || (view.outputs % 2 == 0 && !transposed), "gated weights",
-            "be gate rows, then as many up rows");
+    require(!gated || view.outputs % 2 == 0, "gated weights", "be gate rows, then as many up rows");
   }
 
-  // These weights, to be read from or written to packed storage.
-  Array words, scales;
-  WeightsArgument with_storage(const Array& words_, const Array& scales_) const {
-    WeightsArgument result = *this;
-    const Index columns = view.experts * view.columns();
-    require(!view.transposed, "packed weights", "not be transposed");
-    result.words = words_;
-    result.scales = scales_;
-    result.view.packed = reinterpret_cast<Word*>(
-        elements<std::int32_t>(words_, columns * ((view.depth + 3) / 4), "packed words"));
-    result.view.packed_scales = elements<float>(scales_, columns, "packed scales");
-    return result;
+  WeightsArgument(const Array& words, const Array& scales, Index rows, Index depth, bool transposed,
+                  bool gated, const Optional& rotation)
+      : arrays_{words, scales}, rotation_(rotation) {
+    view.packed = packed_of(words, scales, rows, depth, gated);
+    view.experts = words.shape(0);
+    view.outputs = transposed ? depth : rows;
+    view.depth = transposed ? rows : depth;
+    view.transposed = transposed;
+    view.gated = gated && !transposed;
+    view.rotation = elements<float>(rotation, depth, "rotation");
   }
 
-  const Weights& against(const Matrix& rows, const Groups& groups, bool gated) const {
+  const Weights& against(const Kernels& kernels, const Matrix& rows, const Groups& groups,
+                         bool gated) const {
     require(view.experts == groups.experts && view.depth == rows.columns && view.gated == gated,
             "weights", "match the rows, the groups and the activation");
-    require(rows.dtype == Dtype::i8 ? !view.transposed : !view.packed, "weights",
-            "be untransposed for int8 rows, and unpacked for floating ones");
+    if (view.packed.words) {
+      require(Index(arrays_[0].shape(3)) == kernels.panel_width, "packed weights",
+              "have this instruction set's panels");
+      require(view.transposed != (rows.dtype == Dtype::i8), "packed weights",
+              "be transposed just for floating rows");
+    }
     return view;
   }
+
+ private:
+  std::vector<Array> arrays_;
+  std::shared_ptr<const std::vector<Matrix>> matrices_;
+  Optional rotation_;
 };
 
 }  // namespace moe

@@ -171,11 +171,15 @@ class GroupedProduct {
 
   std::vector<Block> cut(Index first_expert, Index last_expert, Index first_column,
                          Index last_column, Index width) const {
+    // Only a gated band must be whole. A router or an adapter may be far narrower than one.
+    const Index end = weights_.gated
+                          ? last_column
+                          : smaller(last_column, round_up(weights_.outputs, kPanelWidth));
     std::vector<Block> blocks;
     for (Index expert = first_expert; expert < last_expert; ++expert)
       for (Index column = first_column; groups_.size(expert) && column < last_column;
            column += width)
-        blocks.push_back({expert, column, smaller(width, last_column - column)});
+        blocks.push_back({expert, column, smaller(width, end - column)});
     return blocks;
   }
 

@@ -41,10 +41,17 @@ MOE_INLINE auto typed(Dtype dtype, char* pointer, Use use) {
   return use(reinterpret_cast<float*>(pointer));
 }
 
-// The fp32 side of these three is scratch that has room for whole vectors; load_row pads with zero.
+// The fp32 side of these four is scratch that has room for whole vectors; load_row pads with zero.
 void load_row(const Matrix& matrix, Index row, Index column, Index count, float* to) {
   typed(matrix.dtype, matrix.at(row, column), [=](auto* from) {
     for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+  });
+}
+
+void add_from_row(const Matrix& matrix, Index row, Index column, Index count, float* to) {
+  typed(matrix.dtype, matrix.at(row, column), [=](auto* from) {
+    for (Index i = 0; i < count; i += kLanes)
+      store(to + i, load(to + i) + load(from + i, count - i));
   });
 }
 

@@ -7,10 +7,10 @@
 namespace moe {
 namespace {
 
-// Sums are z. Adds the bias, keeps z if asked, and writes prob * activation(z).
+// Sums are z. Adds the bias and the term, keeps z if asked, and writes prob * activation(z).
 struct Activate {
   const Activation& activation;
-  const Matrix *bias, *z;
+  const Matrix *bias, *term, *z;
   const float* probs;
   const Matrix& hidden;
   Index first_row;  // the sorted row that is row 0 of `hidden`
@@ -19,8 +19,9 @@ struct Activate {
 
   void list(const Block& block, Index row, Chunks& chunks) const {
     const Index unit = block.column >> activation.gated;
-    for (Index part = 0; z && part < parts(); ++part)
-      chunks.add(*z, row, part * hidden.columns + unit, block.width >> activation.gated);
+    for (const Matrix* matrix : {term, z})
+      for (Index part = 0; matrix && part < parts(); ++part)
+        chunks.add(*matrix, row, part * hidden.columns + unit, block.width >> activation.gated);
   }
 
   void operator()(const Block& block, Index row, float* sums) const {
@@ -30,11 +31,8 @@ struct Activate {
       const Index count = smaller(per_band, width - unit);
       for (Index part = 0; part < parts(); ++part) {
         float* values = band + part * per_band;
-        if (bias) {
-          alignas(64) float terms[kBand];
-          load_row(*bias, block.expert, part * width + unit, count, terms);
-          for (Index i = 0; i < count; ++i) values[i] += terms[i];
-        }
+        if (bias) add_from_row(*bias, block.expert, part * width + unit, count, values);
+        if (term) add_from_row(*term, row, part * width + unit, count, values);
         if (z) store_row(*z, row, part * width + unit, count, values);
       }
       const float* up = band + kBand - per_band;
@@ -45,12 +43,12 @@ struct Activate {
   }
 };
 
-void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const Groups& groups,
-             const float* probs, const Activation& activation, const float* hidden_rotation,
-             const Matrix& hidden, const Matrix* z, int threads) {
+void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const Matrix* term,
+             const Groups& groups, const float* probs, const Activation& activation,
+             const float* hidden_rotation, const Matrix& hidden, const Matrix* z, int threads) {
   with_product(x, weights, groups, threads, [&](const auto& product) {
     if (hidden.dtype != Dtype::i8)
-      return product.run(0, groups.experts, Activate{activation, bias, z, probs, hidden, 0});
+      return product.run(0, groups.experts, Activate{activation, bias, term, z, probs, hidden, 0});
 
     // A row can be quantised only once it is whole. Experts go in rounds that stay in cache.
     constexpr Index kRoundBytesPerThread = 512 << 10;
@@ -64,7 +62,7 @@ void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const
       const Index rows = groups.offsets[last] - first_row;
       char* data = reinterpret_cast<char*>(buffer.reserve(larger(rows, round_rows) * stride));
       const Matrix floats{data, Dtype::f32, rows, hidden.columns, sizeof(float), row_bytes};
-      product.run(first, last, Activate{activation, bias, z, probs, floats, first_row});
+      product.run(first, last, Activate{activation, bias, term, z, probs, floats, first_row});
       share_rows(rows, threads, [&](Index from, Index to) {
         quantize_rows(floats, from, to, hidden_rotation, hidden, first_row);
       });
@@ -72,10 +70,11 @@ void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const
   });
 }
 
-// Sums are dy * down. Rebuilds the activation from z, and writes dz, prob * activation, and each
-// band's share of the prob's gradient.
+// Sums are dy * down. Adds the term, rebuilds the activation from z, and writes dz, prob *
+// activation, and each band's share of the prob's gradient.
 struct ActivateBackward {
   const Activation& activation;
+  const Matrix* term;
   const Matrix &z, &dz, &hidden;
   const float* probs;
   float* band_dprobs;  // [rows, bands]
@@ -88,12 +87,14 @@ struct ActivateBackward {
       chunks.add(dz, row, column, count);
     }
     chunks.add(hidden, row, block.column, block.width);
+    if (term) chunks.add(*term, row, block.column, block.width);
   }
 
   void operator()(const Block& block, Index row, float* sums) const {
     const Index width = hidden.columns, count = smaller(block.width, width - block.column);
     const float prob = probs[row];
     alignas(64) float gate[kMaxBlockWidth], up[kMaxBlockWidth];
+    if (term) add_from_row(*term, row, block.column, count, sums);
     load_row(z, row, block.column, count, gate);
     if (activation.gated) load_row(z, row, width + block.column, count, up);
     for (Index band = 0; band < count; band += kBand) {
@@ -116,14 +117,16 @@ struct ActivateBackward {
   }
 };
 
-void down_backward(const Indexed& dy, const Weights& weights, const Groups& groups,
-                   const float* probs, const Activation& activation, const Matrix& z,
-                   const Matrix& dz, const Matrix& hidden, float* dprobs, int threads) {
+void down_backward(const Indexed& dy, const Weights& weights, const Matrix* term,
+                   const Groups& groups, const float* probs, const Activation& activation,
+                   const Matrix& z, const Matrix& dz, const Matrix& hidden, float* dprobs,
+                   int threads) {
   const Index bands = weights.columns() / kBand;
   Buffer<float> band_dprobs(groups.rows() * bands);
   with_product(dy, weights, groups, threads, [&](const auto& product) {
-    product.run(0, groups.experts,
-                ActivateBackward{activation, z, dz, hidden, probs, band_dprobs.data(), bands});
+    product.run(
+        0, groups.experts,
+        ActivateBackward{activation, term, z, dz, hidden, probs, band_dprobs.data(), bands});
   });
   for (Index row = 0; row < groups.rows(); ++row) {
     dprobs[row] = 0;

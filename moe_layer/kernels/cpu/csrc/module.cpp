@@ -69,17 +69,21 @@ void sum_rows(const InstructionSet& set, const Array& rows, const Array& slots,
   set.kernels->sum_rows(from, sources, weights, slots.shape(1), to, threads);
 }
 
-void pack(const InstructionSet& set, const WeightsArgument& weights, int threads) {
-  require(weights.view.packed, "weights", "have storage to be packed into");
+void pack(const InstructionSet& set, const WeightsArgument& weights, const Array& words,
+          const Array& scales, int threads) {
+  const Weights& from = weights.view;
+  const Packed out = packed_of(words, scales, from.outputs, from.depth, from.gated);
+  require(from.matrices && Index(words.shape(0)) == from.experts, "weights",
+          "be floating, with storage for each expert");
   Released released;
-  set.kernels->pack(weights.view, threads);
+  set.kernels->pack(from, out, threads);
 }
 
 void matmul(const InstructionSet& set, const RowsArgument& rows, const Optional& gather,
             const WeightsArgument& weights, const Array& offsets, const Array& out, int threads) {
   const Groups groups = groups_of(offsets);
   const Indexed left = indexed(rows_of(rows, "rows"), gather, groups, "rows");
-  const Weights& right = weights.against(left.matrix, groups, false);
+  const Weights& right = weights.against(*set.kernels, left.matrix, groups, false);
   const Matrix result = shaped(floats_of(out, "out"), groups.rows(), right.outputs, "out");
   Released released;
   set.kernels->matmul(left, right, groups, result, threads);
@@ -89,7 +93,7 @@ void matmul_sum(const InstructionSet& set, const RowsArgument& rows, const Weigh
                 const Array& offsets, const Array& tokens, const Array& sums, int threads) {
   const Groups groups = groups_of(offsets);
   const Matrix left = indexed(rows_of(rows, "rows"), std::nullopt, groups, "rows").matrix;
-  const Weights& right = weights.against(left, groups, false);
+  const Weights& right = weights.against(*set.kernels, left, groups, false);
   const Indexed result = indexed(floats_of(sums, "sums"), tokens, groups, "tokens");
   shaped(result.matrix, result.matrix.rows, right.outputs, "sums");
   Released released;
@@ -97,40 +101,44 @@ void matmul_sum(const InstructionSet& set, const RowsArgument& rows, const Weigh
 }
 
 void gate_up(const InstructionSet& set, const RowsArgument& x, const Array& tokens,
-             const WeightsArgument& weights, const Optional& bias, const Array& offsets,
-             const Array& probs, const Activation& activation, const Optional& hidden_rotation,
-             const RowsArgument& hidden, const Optional& z, int threads) {
+             const WeightsArgument& weights, const Optional& bias, const Optional& term,
+             const Array& offsets, const Array& probs, const Activation& activation,
+             const Optional& hidden_rotation, const RowsArgument& hidden, const Optional& z,
+             int threads) {
   const Groups groups = groups_of(offsets);
   const Indexed left = indexed(rows_of(x, "x"), tokens, groups, "tokens");
-  const Weights& right = weights.against(left.matrix, groups, activation.gated);
+  const Weights& right = weights.against(*set.kernels, left.matrix, groups, activation.gated);
   const Index rows = groups.rows(), width = right.outputs >> activation.gated;
   const Matrix result = shaped(rows_of(hidden, "hidden"), rows, width, "hidden");
-  Matrix biases, kept;
+  Matrix biases, terms, kept;
+  if (term) terms = shaped(floats_of(*term, "term"), rows, right.outputs, "term");
   if (bias) biases = shaped(floats_of(*bias, "bias"), groups.experts, right.outputs, "bias");
   if (z) kept = shaped(floats_of(*z, "z"), rows, right.outputs, "z");
   const float* row_probs = elements<float>(probs, rows, "probs");
   const float* signs = elements<float>(hidden_rotation, width, "rotation");
   Released released;
-  set.kernels->gate_up(left, right, bias ? &biases : nullptr, groups, row_probs, activation, signs,
-                       result, z ? &kept : nullptr, threads);
+  set.kernels->gate_up(left, right, bias ? &biases : nullptr, term ? &terms : nullptr, groups,
+                       row_probs, activation, signs, result, z ? &kept : nullptr, threads);
 }
 
 void down_backward(const InstructionSet& set, const Array& dy, const Array& tokens,
-                   const WeightsArgument& weights, const Array& offsets, const Array& probs,
-                   const Activation& activation, const Array& z, const Array& dz,
-                   const Array& hidden, const Array& dprobs, int threads) {
+                   const WeightsArgument& weights, const Optional& term, const Array& offsets,
+                   const Array& probs, const Activation& activation, const Array& z,
+                   const Array& dz, const Array& hidden, const Array& dprobs, int threads) {
   const Groups groups = groups_of(offsets);
   const Indexed left = indexed(floats_of(dy, "dy"), tokens, groups, "tokens");
-  const Weights& right = weights.against(left.matrix, groups, false);
+  const Weights& right = weights.against(*set.kernels, left.matrix, groups, false);
   const Index rows = groups.rows(), z_width = right.outputs << activation.gated;
   const Matrix kept = shaped(floats_of(z, "z"), rows, z_width, "z");
   const Matrix gradient = shaped(floats_of(dz, "dz"), rows, z_width, "dz");
   const Matrix rebuilt = shaped(floats_of(hidden, "hidden"), rows, right.outputs, "hidden");
   const float* row_probs = elements<float>(probs, rows, "probs");
+  Matrix terms;
+  if (term) terms = shaped(floats_of(*term, "term"), rows, right.outputs, "term");
   float* row_dprobs = elements<float>(dprobs, rows, "dprobs");
   Released released;
-  set.kernels->down_backward(left, right, groups, row_probs, activation, kept, gradient, rebuilt,
-                             row_dprobs, threads);
+  set.kernels->down_backward(left, right, term ? &terms : nullptr, groups, row_probs, activation,
+                             kept, gradient, rebuilt, row_dprobs, threads);
 }
 
 void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
@@ -177,15 +185,19 @@ NB_MODULE(_native, module) {
   nb::class_<Activation>(module, "Activation").def(nb::init<Function, bool, float, float>());
 
   nb::class_<WeightsArgument>(module, "Weights")
-      .def(nb::init<const std::vector<Array>&, bool, bool, const Optional&>(), "values"_a,
-           "transposed"_a, "gated"_a, "rotation"_a.none())
-      .def("with_storage", &WeightsArgument::with_storage)
-      .def_prop_ro("columns", [](const WeightsArgument& self) { return self.view.columns(); });
+      .def(nb::init<const std::vector<Array>&, const std::vector<Array>&, bool, bool,
+                    const Optional&>(),
+           "values"_a, "ups"_a, "transposed"_a, "gated"_a, "rotation"_a.none())
+      .def(nb::init<const Array&, const Array&, Index, Index, bool, bool, const Optional&>(),
+           "words"_a, "scales"_a, "rows"_a, "depth"_a, "transposed"_a, "gated"_a,
+           "rotation"_a.none());
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
       .def_prop_ro("multiplies_bf16",
                    [](const InstructionSet& self) { return self.kernels->multiplies_bf16; })
+      .def_prop_ro("panel_width",
+                   [](const InstructionSet& self) { return self.kernels->panel_width; })
       .def("quantize", quantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
       .def("dequantize", dequantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
       .def("sum_rows", sum_rows, "rows"_a, "slots"_a, "probs"_a.none(), "sums"_a, "threads"_a)
@@ -193,11 +205,15 @@ NB_MODULE(_native, module) {
       .def("matmul", matmul, "rows"_a, "gather"_a.none(), "weights"_a, "offsets"_a, "out"_a,
            "threads"_a)
       .def("matmul_sum", matmul_sum)
-      .def("gate_up", gate_up, "x"_a, "tokens"_a, "weights"_a, "bias"_a.none(), "offsets"_a,
-           "probs"_a, "activation"_a, "hidden_rotation"_a.none(), "hidden"_a, "z"_a.none(),
+      .def("gate_up", gate_up, "x"_a, "tokens"_a, "weights"_a, "bias"_a.none(), "term"_a.none(),
+           "offsets"_a, "probs"_a, "activation"_a, "hidden_rotation"_a.none(), "hidden"_a,
+           "z"_a.none(), "threads"_a)
+      .def("down_backward", down_backward, "dy"_a, "tokens"_a, "weights"_a, "term"_a.none(),
+           "offsets"_a, "probs"_a, "activation"_a, "z"_a, "dz"_a, "hidden"_a, "dprobs"_a,
            "threads"_a)
-      .def("down_backward", down_backward)
       .def("weight_gradient", weight_gradient);
 
+  module.def("banded_columns", banded_columns);
+  module.attr("BAND") = kBand;
   module.def("instruction_sets", instruction_sets);
 }

@@ -2,12 +2,13 @@
 // Weights are converted, or rotated and quantised, on the way in, and discarded after use.
 #pragma once
 
-#include "operand.h"
+#include "packed.h"
 
 namespace moe {
 namespace {
 
-// A range of output columns of one expert, in whole bands, and a range of its steps.
+// A range of output columns of one expert, in whole panels from the start of a band, and a range of
+// its steps.
 struct Block {
   Index expert, column, width;
   Index first_step = 0, steps = 0;
@@ -17,11 +18,6 @@ struct Panels {
   const Word* words;
   const float* scales;  // per column, for int8
 };
-
-// Where the vector that starts at `column` lies in the first step.
-MOE_INLINE Index panel_offset(Index column, Index steps) {
-  return column / kPanelWidth * kPanelWidth * steps + column % kPanelWidth;
-}
 
 // Turns kLanes rows of words into the lanes of `steps` vectors of a panel.
 void transpose_into_panel(const Word* rows, Index stride, Index steps, Word* panel) {
@@ -100,41 +96,75 @@ class WeightPanels {
 
   // Valid until the next call.
   Panels fetch(const Block& block) {
-    if (weights_.packed) return {packed_words(block), packed_scales(block)};
+    if (kIsInt8<Product> && weights_.packed.words) return stored(block);
     Word* words = words_.reserve(block.width * block.steps);
     float* scales = scales_.reserve(block.width);
     pack(block, words, scales);
     return {words, scales};
   }
 
-  void store_packed(const Block& block) { pack(block, packed_words(block), packed_scales(block)); }
-
   // The memory that fetch(block) reads.
   void list(const Block& block, Chunks& chunks) const {
-    if (weights_.packed)
-      return chunks.add(packed_words(block), block.width * block.steps * sizeof(Word));
     const Index first = block.first_step * Product::kPerWord, count = values_in(block);
-    const Matrix& matrix = weights_.matrices[block.expert];
-    if (weights_.transposed) {
-      for (Index k = first; k < first + count; ++k)
-        chunks.add(matrix, k, block.column, block.width);
-      return;
+    if (weights_.packed.words) {
+      if (!kIsInt8<Product>) return unpacked(block).list(first, first + count, chunks);
+      return chunks.add(stored(block).words, block.width * block.steps * sizeof(Word));
     }
-    for (Index column = block.column; column < block.column + block.width; ++column)
-      if (const Index row = row_of(column); row >= 0) chunks.add(matrix, row, first, count);
+    const Index most = weights_.gated ? kHalfBand : block.width;
+    for (Index column = block.column; column < block.column + block.width; column += most) {
+      const Run run = run_at(block.expert, column, most);
+      if (weights_.transposed) {
+        for (Index k = first; run.count && k < first + count; ++k)
+          chunks.add(run.matrix, k, run.first, run.count);
+      } else {
+        for (Index i = 0; i < run.count; ++i) chunks.add(run.matrix, run.first + i, first, count);
+      }
+    }
+  }
+
+  void pack(const Block& block, Word* words, float* scales) {
+    if constexpr (!kIsInt8<Product>) {
+      if (weights_.transposed && !weights_.gated) return pack_transposed(block, words);
+    }
+    const Index stride = padded_stride(block.steps);
+    Word* rows = rows_.reserve(kLanes * stride);
+    for (Index half = 0; half < block.width; half += kHalfBand) {
+      Run run = run_at(block.expert, block.column + half, kHalfBand);
+      Index first_value = block.first_step * Product::kPerWord;
+      if (weights_.transposed) run = upright(run, std::exchange(first_value, 0), values_in(block));
+      for (Index at = 0; at < smaller(kHalfBand, block.width - half); at += kLanes) {
+        const Run some{run.matrix, run.first + at, larger(0, smaller(kLanes, run.count - at))};
+        encode_rows(some, first_value, values_in(block), rows, stride, scales + half + at);
+        transpose_into_panel(rows, stride, block.steps,
+                             words + panel_offset(half + at, block.steps));
+      }
+    }
   }
 
  private:
-  static constexpr Word kUnsignedZero = 0x80808080;
+  // Consecutive outputs of one matrix.
+  struct Run {
+    Matrix matrix;
+    Index first, count;
+  };
 
-  Index packed_column(const Block& block) const {
-    return block.expert * weights_.columns() + block.column;
+  // The outputs behind up to `most` columns from `column` on: if gated, within half a band.
+  Run run_at(Index expert, Index column, Index most) const {
+    const Index width = weights_.outputs >> weights_.gated;
+    const Index unit = weights_.gated ? column / kBand * kHalfBand + column % kHalfBand : column;
+    const Index count = larger(0, smaller(most, width - unit));
+    if (!weights_.gated || !(column & kHalfBand)) return {weights_.matrices[expert], unit, count};
+    if (weights_.up_matrices) return {weights_.up_matrices[expert], unit, count};
+    return {weights_.matrices[expert], width + unit, count};
   }
-  Word* packed_words(const Block& block) const {
-    return weights_.packed + packed_column(block) * block.steps;
+
+  Panels stored(const Block& block) const {
+    const Index column = block.expert * weights_.columns() + block.column;
+    return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};
   }
-  float* packed_scales(const Block& block) const {
-    return weights_.packed_scales + packed_column(block);
+
+  UnpackedRows unpacked(const Block& block) const {
+    return {weights_, block.expert, block.column, block.width};
   }
 
   Index values_in(const Block& block) const {
@@ -142,71 +172,76 @@ class WeightPanels {
                    weights_.depth - block.first_step * Product::kPerWord);
   }
 
-  // The row behind a column, or -1 for padding.
-  Index row_of(Index column) const {
-    if (!weights_.gated) return column < weights_.outputs ? column : -1;
-    constexpr Index kHalf = kBand / 2;
-    const Index width = weights_.outputs / 2, unit = column / kBand * kHalf + column % kHalf;
-    return unit < width ? unit + (column & kHalf ? width : 0) : -1;
+  void pack_transposed(const Block& block, Word* words) {
+    const Index column = block.column, count = smaller(block.width, weights_.outputs - column);
+    if (weights_.packed.words) {
+      UnpackedRows rows = unpacked(block);
+      const auto row_at = [&](Index k) { return rows.at(k); };
+      return pack_down_rows<Product>(Dtype::f32, row_at, weights_.depth, count, block, words);
+    }
+    const Matrix matrix = weights_.matrices[block.expert];
+    const auto row_at = [=](Index k) { return matrix.at(k, column); };
+    pack_down_rows<Product>(matrix.dtype, row_at, weights_.depth, count, block, words);
   }
 
-  void pack(const Block& block, Word* words, float* scales) {
-    if constexpr (!kIsInt8<Product>) {
-      if (weights_.transposed) {
-        const Matrix matrix = weights_.matrices[block.expert];
-        const Index column = block.column;
-        const auto row_at = [=](Index k) { return matrix.at(k, column); };
-        const Index count = smaller(block.width, weights_.outputs - column);
-        return pack_down_rows<Product>(matrix.dtype, row_at, weights_.depth, count, block, words);
+  // Copies `count` values from `first` on, of a transposed matrix's outputs, into rows.
+  Run upright(const Run& run, Index first, Index count) {
+    const Index stride = padded_stride(count);
+    float* const rows = upright_.reserve(kHalfBand * stride);
+    for (Index k = 0; k < count; k += kLanes)
+      for (Index at = 0; at < run.count; at += kLanes) {
+        Words v[kLanes];
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+          char* const from = run.matrix.at(first + smaller(k + i, count - 1), run.first + at);
+          v[i] = (Words)typed(run.matrix.dtype, from,
+                              [&](auto* p) { return load(p, run.count - at); });
+        }
+        transpose(v);
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) write(rows + (at + i) * stride + k, v[i]);
       }
-    }
-    const Index stride = padded_stride(block.steps);
-    Word* rows = rows_.reserve(kLanes * stride);
-    for (Index column = 0; column < block.width; column += kLanes) {
-      encode_rows(block, block.column + column, rows, stride, scales + column);
-      transpose_into_panel(rows, stride, block.steps, words + panel_offset(column, block.steps));
-    }
+    constexpr Index kItem = sizeof(float);
+    return {{reinterpret_cast<char*>(rows), Dtype::f32, run.count, count, kItem, stride * kItem},
+            0,
+            run.count};
   }
 
-  // Writes the words of the kLanes rows behind the columns from `column` on.
-  void encode_rows(const Block& block, Index column, Word* rows, Index stride, float* scales) {
-    const Matrix& matrix = weights_.matrices[block.expert];
-    const Index first = row_of(column);
-    Index count = kLanes;
-    for (; count && row_of(column + count - 1) < 0; --count) {
-      std::memset(rows + (count - 1) * stride, 0, stride * sizeof(Word));
-      scales[count - 1] = 0;
+  // Writes kLanes rows of words: the run's, then padding. Int8 takes whole rows.
+  void encode_rows(const Run& run, Index first_value, Index values, Word* rows, Index stride,
+                   float* scales) {
+    for (Index i = run.count; i < kLanes; ++i) {
+      std::memset(rows + i * stride, 0, stride * sizeof(Word));
+      scales[i] = 0;
     }
     if constexpr (kIsInt8<Product>) {
       // A row is rounded one turn after it is rotated, which hides the latency of its scale.
-      const Index padded = round_up(weights_.depth, kBytesPerVector);
+      const Index padded = round_up(values, kBytesPerVector);
       float* rotated = rotated_.reserve(2 * padded);
-      for (Index i = 0; i <= count; ++i) {
-        if (i < count)
+      for (Index i = 0; i <= run.count; ++i) {
+        if (i < run.count)
           scales[i] = round_up_to_bf16(
-              rotate_row(matrix, first + i, weights_.rotation, rotated + i % 2 * padded));
+              rotate_row(run.matrix, run.first + i, weights_.rotation, rotated + i % 2 * padded));
         if (i > 0)
-          round_row(rotated + (i - 1) % 2 * padded, weights_.depth, scales[i - 1], kUnsignedZero,
+          round_row(rotated + (i - 1) % 2 * padded, values, scales[i - 1], kUnsignedZero,
                     rows + (i - 1) * stride);
       }
     } else {
-      for (Index i = 0; i < count; ++i)
-        encode_row<Product>(matrix, first + i, block.first_step * Product::kPerWord,
-                            values_in(block), rows + i * stride);
+      for (Index i = 0; i < run.count; ++i)
+        encode_row<Product>(run.matrix, run.first + i, first_value, values, rows + i * stride);
     }
   }
 
   const Weights& weights_;
   Buffer<Word> words_, rows_;
-  Buffer<float> scales_, rotated_;
+  Buffer<float> scales_, rotated_, upright_;
 };
 
-void pack(const Weights& weights, int threads) {
-  const Index bands = weights.columns() / kBand, steps = divide_up(weights.depth, 4);
+void pack(const Weights& weights, const Packed& out, int threads) {
+  const Index bands = out.columns() / kBand, steps = out.steps();
   share(weights.experts * bands, threads, [&](Tasks& tasks) {
     WeightPanels<Int8Product> panels(weights);
     for (Index task; tasks.claim(task);)
-      panels.store_packed({task / bands, task % bands * kBand, kBand, 0, steps});
+      panels.pack({task / bands, task % bands * kBand, kBand, 0, steps},
+                  out.words + task * kBand * steps, out.scales + task * kBand);
   });
 }
 

@@ -146,20 +146,22 @@ void quantize(const Matrix& x, const float* rotation, const Matrix& out, int thr
              [&](Index first, Index last) { quantize_rows(x, first, last, rotation, out, 0); });
 }
 
+// Bytes times their scale, rotated back. They start at a block's first column, as `rotation` does.
+void dequantize_row(const void* from, Index count, float scale, const float* rotation,
+                    float* __restrict out) {
+  const auto* bytes = static_cast<const std::int8_t*>(from);
+  for (Index i = 0; i < count; ++i) out[i] = bytes[i] * scale;
+  if (!rotation) return;
+  hadamard([=](Index at, Index n) { return load(out + at, n); }, 0, count, out, Ints{});
+  for (Index i = 0; i < count; ++i) out[i] *= rotation[i];
+}
+
 void dequantize(const Matrix& x, const float* rotation, const Matrix& out, int threads) {
-  const Index count = x.columns;
   share_rows(x.rows, threads, [&](Index first, Index last) {
-    Buffer<float> buffer(round_up(count, kLanes));
-    float* values = buffer.data();
+    Buffer<float> values(round_up(x.columns, kLanes));
     for (Index row = first; row < last; ++row) {
-      const auto* bytes = reinterpret_cast<const std::int8_t*>(x.at(row));
-      const float scale = x.scales[row];
-      for (Index i = 0; i < count; ++i) values[i] = bytes[i] * scale;
-      if (rotation) {
-        hadamard([=](Index at, Index n) { return load(values + at, n); }, 0, count, values, Ints{});
-        for (Index i = 0; i < count; ++i) values[i] *= rotation[i];
-      }
-      store_row(out, row, 0, count, values);
+      dequantize_row(x.at(row), x.columns, x.scales[row], rotation, values.data());
+      store_row(out, row, 0, x.columns, values.data());
     }
   });
 }

@@ -53,7 +53,7 @@ class OuterProductWorker {
   };
 
   Block block_at(Index column, Index first_step, Index steps) const {
-    const Index width = round_up(store_.out.matrix.columns, kBand) - column;
+    const Index width = round_up(store_.out.matrix.columns, kPanelWidth) - column;
     return from_step<Product>({0, column, smaller(width, kMaxBlockWidth)}, first_step, steps);
   }
 

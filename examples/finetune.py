@@ -1,0 +1,202 @@
+"""Fine-tunes a pretrained transformers MoE model on a text, and saves it for plain transformers.
+
+Start it alone, or with torchrun or mpiexec to share out the experts.
+"""
+
+import argparse
+import math
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import corpus
+import torch
+import torch.distributed as dist
+from machine import bf16_slowdown
+from torch import Tensor, nn
+from tqdm import tqdm
+from train import positive, stop_if_any_failed
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed import DistributedConfig
+from transformers.utils.logging import disable_progress_bar
+
+import moe_layer
+import moe_layer.integrations.transformers
+from moe_layer import comm, training
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+IMPLEMENTATIONS = {"int8": "moe_layer", "float": "moe_layer_float"}
+LEARNING_RATES = {"lora": 5e-4, "full": 2e-5}
+VALIDATION_WINDOWS = 8
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and positive, got {text}")
+    return float(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--model", default=GRANITE, help="a hub name or a folder (default: %(default)s)")
+    add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
+    add("--method", choices=["lora", "full"], default="lora", help="lora adapts only the experts")
+    add("--layers", type=positive, metavar="N", help="train only the last N layers (default: all)")
+    add("--lora-rank", type=positive, default=8, help="default: %(default)s")
+    add("--precision", choices=list(IMPLEMENTATIONS), default="int8", help="of the experts")
+    add(
+        "--dtype", choices=["bfloat16", "float32"], help="default: bfloat16, unless it is slow here"
+    )
+    add("--steps", type=positive, default=50, help="optimizer steps (default: %(default)s)")
+    add("--context", type=positive, default=256, help="tokens a sequence (default: %(default)s)")
+    add("--batch", type=positive, default=2, help="sequences a step (default: %(default)s)")
+    add("--lr", type=positive_number, help=f"default: {LEARNING_RATES}")
+    add("--seed", type=int, default=0, help="of the adapters and the batches")
+    add(
+        "--out",
+        type=Path,
+        default=Path("runs/finetune"),
+        metavar="DIR",
+        help="default: %(default)s",
+    )
+    add("--no-save", action="store_true", help="only report the validation loss")
+    return parser.parse_args()
+
+
+def tokenize(args: argparse.Namespace, tokenizer: Any) -> corpus.Corpus:
+    try:
+        text = corpus.read_text(args.data).decode()
+    except UnicodeError as error:
+        raise ValueError(f"cannot read {args.data}: {error}; save it as UTF-8") from error
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return corpus.split(torch.tensor(ids), args.context + 1, f"{args.data}", "tokens")
+
+
+def check_output(args: argparse.Namespace) -> None:
+    """Before training, so that no run is lost to it."""
+    if args.out.resolve() == Path(args.model).resolve():
+        raise ValueError(f"--out must not be the folder that the model is read from, {args.out}")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "config.json").touch()
+    except OSError as error:
+        raise ValueError(f"cannot write to {args.out}: {error.strerror}") from error
+
+
+def load_model(args: argparse.Namespace, world: comm.World) -> Any:
+    """All ranks hold the same batch and the same dense layers, and each a share of the experts."""
+    is_slow = torch.tensor(float(world.device.type == "cpu" and bf16_slowdown() > 2))
+    dist.all_reduce(is_slow := is_slow.to(world.device))
+    sizes = {"tp_size": world.size, "tp_plan": {}, "ep_size": world.size}
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model,
+        dtype=args.dtype or ("float32" if is_slow else "bfloat16"),
+        experts_implementation=IMPLEMENTATIONS[args.precision],
+        distributed_config=DistributedConfig(**sizes, ep_implementation="moe_layer"),
+    )
+    if not any(hasattr(module, "is_concatenated") for module in model.modules()):
+        raise ValueError(f"{args.model} has no experts that transformers lets moe_layer run")
+    return model.to(world.device) if world.size == 1 else model
+
+
+def choose_parameters(model: Any, args: argparse.Namespace) -> list[nn.Parameter]:
+    """Leaves only these trainable, and packs the experts that are not."""
+    layers = model.get_decoder().layers
+    trained = layers[-args.layers :] if args.layers else model
+    model.requires_grad_(False)
+    if args.method == "full":
+        trained.requires_grad_()
+    fixed = model if args.method == "lora" else layers[: -(args.layers or len(layers))]
+    if args.precision == "int8" and any(hasattr(m, "is_concatenated") for m in fixed.modules()):
+        moe_layer.freeze(fixed)
+    if args.method == "lora":
+        moe_layer.add_lora(trained, args.lora_rank, alpha=2 * args.lora_rank)
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def loss_of(model: Any, windows: Tensor) -> Tensor:
+    windows = windows.to(model.device)
+    targets = windows[:, 1:].contiguous()
+    return model(windows[:, :-1], labels=targets, shift_labels=targets, use_cache=False).loss
+
+
+@torch.no_grad()
+def validate(model: Any, data: Tensor, args: argparse.Namespace) -> float:
+    windows = corpus.spread_windows(data, VALIDATION_WINDOWS, args.context + 1)
+    model.eval()
+    return sum(float(loss_of(model, w)) * len(w) for w in windows.split(args.batch)) / len(windows)
+
+
+def train(
+    model: Any, parameters: list[nn.Parameter], data: Tensor, args: argparse.Namespace
+) -> Iterator[float]:
+    """Yields each step's loss."""
+    # Shared-out experts are DTensors, which cannot be updated in one call with plain tensors.
+    kinds = dict.fromkeys(map(type, parameters))
+    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
+    rate, warm_up = args.lr or LEARNING_RATES[args.method], math.ceil(args.steps / 10)
+    optimizer = torch.optim.AdamW(groups, rate, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, 1, 2 * (1 - step / args.steps))
+    )
+    batches = torch.Generator().manual_seed(args.seed)
+    model.train()
+    for _ in range(args.steps):
+        loss = loss_of(model, corpus.random_windows(data, args.batch, args.context + 1, batches))
+        loss.backward()
+        training.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        yield loss.item()
+
+
+def main() -> None:
+    args, fault = parse_arguments(), None
+    disable_progress_bar()
+    try:
+        world = comm.init()
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        text = tokenize(args, tokenizer)
+        if not args.no_save and world.rank == 0:
+            check_output(args)
+    except (ImportError, OSError, ValueError) as error:
+        fault = " ".join(str(error).split())
+    stop_if_any_failed(fault)
+    try:
+        model = load_model(args, world)
+        torch.manual_seed(args.seed)
+        parameters = choose_parameters(model, args)
+    except (OSError, ValueError) as error:
+        fault = " ".join(str(error).split())
+    stop_if_any_failed(fault)
+
+    def say(line: str) -> None:
+        if world.rank == 0:
+            print(line, flush=True)
+
+    say(
+        f"{len(text.training):,} tokens; {world.size} rank(s); {model.dtype} with {args.precision} "
+        f"experts; training {sum(parameter.numel() for parameter in parameters):,} parameters"
+    )
+    say(f"validation loss before: {validate(model, text.validation, args):.4f}")
+    steps = train(model, parameters, text.training, args)
+    for loss in (bar := tqdm(steps, total=args.steps, unit="step", disable=world.rank > 0)):
+        bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+    say(f"validation loss: {validate(model, text.validation, args):.4f} nats per token")
+
+    if not args.no_save:
+        moe_layer.thaw(model)
+        moe_layer.merge_lora(model)
+        model.save_pretrained(args.out)
+        if world.rank == 0:
+            tokenizer.save_pretrained(args.out)
+        say(f"wrote {args.out}")
+    say(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

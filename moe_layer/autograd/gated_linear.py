@@ -1,0 +1,110 @@
+"""act(x Wg^T + bg) * (x Wu^T + bu) of a dense layer, in one kernel.
+
+The graph is built afterwards, with a node for each projection and one for the gating. Backward can
+then free each tensor as early as it does without the merge.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ..eager import eager_only
+from ..kernels import Activation, select
+from ..kernels.backends import why_no_cpu_kernels
+from .grouped_matmul import Product
+
+
+def _dtype_of(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+
+
+def is_faster(x: Any, gate: nn.Module, up: nn.Module) -> bool:
+    """Whether `gated_linear` suits these operands, and does not lose to torch's own matmuls."""
+    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or not x.numel():
+        return False
+    weight = gate.weight
+    assert isinstance(weight, Tensor)
+    if not (x.is_cpu and weight.is_cpu and up.weight.is_cpu) or why_no_cpu_kernels():
+        return False
+    if x.shape[-1:] != weight.shape[1:] or torch.float64 in (x.dtype, weight.dtype):
+        return False
+    if x.dtype != weight.dtype and not (torch.is_autocast_enabled("cpu") and x.is_floating_point()):
+        return False
+    return _dtype_of(x) == torch.float32 or not torch.cpu._is_amx_tile_supported()
+
+
+def gated_linear(x: Tensor, gate: Any, up: Any, activation: Activation) -> Tensor:
+    """`gate` and `up` are nn.Linear."""
+    rows = x.reshape(-1, x.shape[-1]).to(_dtype_of(x))
+    biases = [gate.bias, up.bias]
+    given = [bias for bias in biases if bias is not None]
+    tracked = torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in (rows, gate.weight, up.weight, *given)
+    )
+    kernels: Any = select("cpu", x.device, rows.dtype)
+    with torch.no_grad():
+        bias = (
+            torch.cat([given[0].new_zeros(len(given[0])) if b is None else b for b in biases])
+            if given
+            else None
+        )
+        hidden, z = kernels.gated_linear(rows, gate.weight, up.weight, bias, activation, tracked)
+    if tracked:
+        product = Product(kernels, rows.dtype)
+        halves = [
+            _Projection.apply(product, [half], rows, linear.weight, linear.bias)
+            for half, linear in zip(z.chunk(2, dim=1), (gate, up), strict=True)
+        ]
+        hidden = _Gating.apply(activation, [hidden], *halves)
+    return hidden.view(*x.shape[:-1], -1)
+
+
+class _Projection(torch.autograd.Function):
+    """`known` holds rows @ weight^T + bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        product: Product,
+        known: list[Tensor],
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.product = product
+        ctx.save_for_backward(rows if ctx.needs_input_grad[3] else None, weight)
+        return known[0].detach()
+
+    @staticmethod
+    @eager_only
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), product = ctx.saved_tensors, ctx.product
+        *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
+        offsets = torch.tensor([0, len(dy)], device="cpu")
+        return (
+            None,
+            None,
+            product.kernels.matmul(dy, weight.T[None], offsets, dy.dtype) if wants_rows else None,
+            product.weight_gradient(dy, rows, offsets, weight[None])[0] if wants_weight else None,
+            dy.sum(0) if wants_bias else None,
+        )
+
+
+class _Gating(torch.autograd.Function):
+    """`known` holds act(gate) * up. Backward computes act(gate) again, so it need not be kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, activation: Activation, known: list[Tensor], gate: Tensor, up: Tensor
+    ) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up)
+        return known[0].detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.activation.split_backward(*ctx.saved_tensors, gradient)

@@ -1,0 +1,296 @@
+"""One rank's kernels as `torch.library` operators, which is how torch.compile sees them.
+
+No shape here depends on the routing. Eager code calls the kernels directly, which costs less.
+A gradient that is not wanted is returned as a tensor without elements.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import checks
+from ..comm.transport import GroupTransport
+from ..kernels import Activation, Int8Rows, PackedWeights, Routes, select, sum_dtype
+from .experts import Batch, ExpertsBackward, ExpertsForward, Part, Recipe, z_dtype
+from .grouped_matmul import Product
+from .moe import Call, plan_call
+from .split import without_autocast
+from .weight_gradients import WeightGradients
+from .weights import ExpertWeights
+
+_MATMUL = (
+    "Tensor rows, Tensor weights, Tensor offsets, str backend, ScalarType dtype, bool int8, "
+    "bool rotate"
+)
+
+
+def _live_rows(rows: Tensor, offsets: Tensor) -> int:
+    checks.row_counts(offsets.diff().tolist(), len(rows))
+    return int(offsets[-1])
+
+
+def _padded(rows: Tensor, height: int) -> Tensor:
+    return (F.pad(rows, (0, 0, 0, height - len(rows))) if len(rows) < height else rows).contiguous()
+
+
+@torch.library.custom_op(
+    "moe_layer::grouped_matmul", mutates_args=(), schema=f"({_MATMUL}) -> Tensor"
+)
+def grouped_matmul(
+    rows: Tensor, weights: Tensor, offsets: Tensor, backend: Any, *how: Any
+) -> Tensor:
+    """Rows from offsets[-1] on are never read, and give zeros."""
+    product = Product(select(backend, rows.device, rows.dtype), *how)
+    with without_autocast(rows):
+        operand = product.operand(rows[: _live_rows(rows, offsets)])
+        return _padded(product.kernels.matmul(operand, weights, offsets, product.dtype), len(rows))
+
+
+@grouped_matmul.register_fake
+def _(
+    rows: Tensor, weights: Tensor, offsets: Tensor, backend: str, dtype: torch.dtype, *_: bool
+) -> Tensor:
+    return rows.new_empty(rows.shape[0], weights.shape[1], dtype=dtype)
+
+
+@torch.library.custom_op(
+    "moe_layer::grouped_matmul_backward",
+    mutates_args=(),
+    schema=f"(Tensor dy, bool[] wanted, {_MATMUL}) -> (Tensor, Tensor)",
+)
+def grouped_matmul_backward(
+    dy: Tensor,
+    wanted: Sequence[bool],
+    rows: Tensor,
+    weights: Tensor,
+    offsets: Tensor,
+    backend: Any,
+    *how: Any,
+) -> tuple[Tensor, Tensor]:
+    product = Product(select(backend, rows.device, rows.dtype), *how)
+    live = _live_rows(rows, offsets)
+    dy, drows, dweights = (
+        dy[:live].to(product.backward_dtype(rows.dtype)),
+        *_gradients_like([rows, weights], [False, False]),
+    )
+    with without_autocast(rows):
+        if wanted[0]:
+            drows = _padded(product.kernels.matmul(dy, weights.mT, offsets, rows.dtype), len(rows))
+        if wanted[1]:
+            dweights = product.weight_gradient(dy, product.operand(rows[:live]), offsets, weights)
+    return drows, dweights.contiguous()
+
+
+@grouped_matmul_backward.register_fake
+def _(
+    dy: Tensor, wanted: Sequence[bool], rows: Tensor, weights: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    return tuple(_gradients_like([rows, weights], wanted))
+
+
+def _gradients_like(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
+    pairs = zip(inputs, wanted, strict=True)
+    return [t.new_empty(t.shape) if wants else inputs[0].new_empty(0) for t, wants in pairs]
+
+
+def _only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    return [gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=True)]
+
+
+def _keep_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.settings = inputs[3:]
+
+
+def _differentiate_matmul(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:2]
+    gradients = grouped_matmul_backward(dy, wanted, *ctx.saved_tensors, *ctx.settings)
+    return *_only(gradients, wanted), None, *[None] * len(ctx.settings)
+
+
+grouped_matmul.register_autograd(_differentiate_matmul, setup_context=_keep_matmul)
+
+
+class Settings(NamedTuple):
+    """The scalar arguments of `experts`."""
+
+    backend: Any
+    strategy: Any
+    workspace_bytes: int
+    curve: str
+    gated: bool
+    clamp: float | None
+    offset: float
+    int8: bool
+    rotate: bool
+    recompute: bool
+    local_experts: int
+    expert_size: int
+    layout: str  # of the packs, if there are any
+    keeps: bool  # what backward needs
+
+
+_WEIGHTS = len(ExpertWeights._fields)
+_PACKS = 6  # the values, scales and freshness of both projections
+_EXPERTS = (
+    "Tensor x, Tensor expert_ids, Tensor probs, "
+    + "".join(f"Tensor? {name}, " for name in ExpertWeights._fields)
+    + "Tensor? gate_up_values, Tensor? gate_up_scales, Tensor? gate_up_fresh, "
+    "Tensor? down_values, Tensor? down_scales, Tensor? down_fresh, "
+    "str backend, str strategy, SymInt workspace_bytes, str curve, bool gated, float? clamp, "
+    "float offset, bool int8, bool rotate, bool recompute, SymInt local_experts, "
+    "SymInt expert_size, str layout, bool keeps"
+)
+
+
+def run_experts(
+    x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, *recipe: Any
+) -> Tensor:
+    """`recipe` is the `Settings` up to `recompute`."""
+    floats: list[Any] = list(weights)
+    packs: list[Tensor | None] = [None] * _PACKS
+    layout = ""
+    for index, pack in enumerate(weights[:2]):
+        if isinstance(pack, PackedWeights):
+            floats[index], layout = pack.source, pack.layout
+            packs[3 * index : 3 * index + 3] = pack.values, pack.scales, pack.fresh
+    experts_count, _, expert_size = weights.down.shape
+    needed = x.requires_grad or probs.requires_grad or len(weights.trained) > 0
+    keeps = needed and torch.is_grad_enabled()
+    settings = *recipe, experts_count, expert_size, layout, keeps
+    return experts(x, expert_ids, probs, *floats, *packs, *settings)[0]
+
+
+def _prepare(
+    x: Tensor, expert_ids: Tensor, probs: Tensor, rest: Sequence[Any]
+) -> tuple[Call, ExpertWeights, list[Routes]]:
+    floats, packs, s = (
+        list(rest[:_WEIGHTS]),
+        rest[_WEIGHTS:][:_PACKS],
+        Settings(*rest[_WEIGHTS + _PACKS :]),
+    )
+    checks.ids_in_range("expert_ids", expert_ids, s.local_experts)
+    activation = Activation(s.curve, s.gated, s.clamp, s.offset)
+    kernels = select(s.backend, x.device, x.dtype)
+    if s.layout:
+        z_size, hidden_size = activation.projections * s.expert_size, x.shape[1]
+        for index, size in enumerate([(z_size, hidden_size), (hidden_size, s.expert_size)]):
+            values, scales, fresh = packs[3 * index : 3 * index + 3]
+            if fresh is not None and not (fresh and s.layout == kernels.description):
+                continue
+            shape, gated = torch.Size([s.local_experts, *size]), s.gated and index == 0
+            floats[index] = PackedWeights(
+                values, scales, shape, x.dtype, s.layout, s.rotate, gated, floats[index]
+            )
+    weights = ExpertWeights(*floats)
+    recipe = Recipe(kernels, x.dtype, activation, s.int8, s.rotate, s.recompute)
+    alone = GroupTransport(None, "moe")
+    call = plan_call(
+        alone, recipe, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
+    )
+    return call, weights, Routes.sort(expert_ids, s.local_experts).split(call.max_part_rows)
+
+
+def _kept_like(x: Tensor, expert_ids: Tensor, s: Settings) -> list[Tensor]:
+    """x's int8 values, their scales, and z, with a row for every slot."""
+    tokens = x.shape[0] if s.keeps and s.int8 else 0
+    rows = expert_ids.numel() if s.keeps and not s.recompute else 0
+    return [
+        x.new_empty(tokens, x.shape[1], dtype=torch.int8),
+        x.new_empty(tokens, dtype=torch.float32),
+        x.new_empty(rows, s.expert_size * (1 + s.gated), dtype=z_dtype(x.dtype, s.int8)),
+    ]
+
+
+@torch.library.custom_op(
+    "moe_layer::experts",
+    mutates_args=(),
+    schema=f"({_EXPERTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+)
+def experts(x: Tensor, expert_ids: Tensor, probs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """`moe`'s output, followed by what backward needs."""
+    call, weights, parts = _prepare(x, expert_ids, probs, rest)
+    recipe, settings = call.recipe, Settings(*rest[_WEIGHTS + _PACKS :])
+    y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+    with without_autocast(x):
+        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
+        kept = ExpertsForward(recipe, weights, settings.keeps).add(rows, probs, parts, y)
+    values, scales, z = _kept_like(x, expert_ids, settings)
+    if len(values) and isinstance(rows, Int8Rows):
+        values, scales = rows.values.contiguous(), rows.scales
+    if len(z):
+        pieces = [part.z for part in kept if part.z is not None] or [z[:0]]
+        z = _padded(pieces[0] if len(pieces) == 1 else torch.cat(pieces), len(z))
+    return y.to(x.dtype), values, scales, z
+
+
+@experts.register_fake
+def _(x: Tensor, expert_ids: Tensor, probs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape), *_kept_like(x, expert_ids, Settings(*rest[_WEIGHTS + _PACKS :]))
+
+
+@torch.library.custom_op(
+    "moe_layer::experts_backward",
+    mutates_args=(),
+    schema=(
+        f"(Tensor dy, bool[] wanted, Tensor values, Tensor scales, Tensor z, {_EXPERTS}) "
+        "-> Tensor[]"
+    ),
+)
+def experts_backward(
+    dy: Tensor,
+    wanted: Sequence[bool],
+    values: Tensor,
+    scales: Tensor,
+    z: Tensor,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    *rest: Any,
+) -> list[Tensor]:
+    """The gradients of x, probs and each weight. Under int8, x is not read."""
+    call, weights, parts = _prepare(x, expert_ids, probs, rest)
+    recipe, named = call.recipe, zip(weights._asdict().items(), wanted[2:], strict=True)
+    trained = {name: weight for (name, weight), wants in named if wants}
+    batch = Batch(Int8Rows(values, scales, recipe.rotate) if recipe.int8 else x)
+    for routes in parts:
+        own_z, z = z[: len(routes)], z[len(routes) :]
+        batch.parts.append(Part(routes, routes.pick(probs), None if recipe.recompute else own_z))
+
+    dx = probs.new_zeros(x.shape) if wanted[0] else None
+    dprobs = probs.new_zeros(probs.shape) if wanted[1] else None
+    deferred = WeightGradients(recipe.kernels, trained, {}, call.max_deferred_bytes)
+    with without_autocast(x):
+        ExpertsBackward(recipe, weights, deferred).add(batch, dy, dx, dprobs)
+        by_name = deferred.finish()
+    gradients = [dx if dx is None else dx.to(x.dtype), dprobs, *map(by_name.get, weights._fields)]
+    return [x.new_empty(0) if gradient is None else gradient for gradient in gradients]
+
+
+@experts_backward.register_fake
+def _(dy: Tensor, wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
+    x, _, probs, *weights = rest[3:][: 3 + _WEIGHTS]
+    return _gradients_like([x, probs, *weights], wanted)
+
+
+def _keep_experts(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    x, *tensors = inputs[: 3 + _WEIGHTS + _PACKS]
+    ctx.settings = Settings(*inputs[3 + _WEIGHTS + _PACKS :])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:], None if ctx.settings.int8 else x, *tensors)
+
+
+def _differentiate_experts(ctx: Any, dy: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    values, scales, z, x, *tensors = ctx.saved_tensors
+    wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2 : 3 + _WEIGHTS]]
+    x = dy if x is None else x  # which has the same shape and dtype
+    gradients = experts_backward(dy, wanted, values, scales, z, x, *tensors, *ctx.settings)
+    dx, *others = _only(gradients, wanted)
+    return dx, None, *others, *[None] * (_PACKS + len(ctx.settings))
+
+
+experts.register_autograd(_differentiate_experts, setup_context=_keep_experts)

@@ -1,0 +1,14 @@
+"""moe_layer's experts and expert parallelism in transformers. Importing this registers them."""
+
+from transformers.distributed.expert_parallel import EPImplementationInterface
+
+from ... import holder
+from .expert_parallel import DispatchAndCombine
+from .experts import find_holder, register_experts
+
+register_experts("moe_layer")
+register_experts("moe_layer_float", precision="float")
+EPImplementationInterface.register("moe_layer", DispatchAndCombine)
+holder.finders.append(find_holder)
+
+__all__ = ["register_experts"]

@@ -1,0 +1,60 @@
+"""`ep_implementation="moe_layer"`: tokens reach their experts by our dispatch and combine."""
+
+import itertools
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from transformers.distributed.expert_parallel import EPImplementation
+
+from ...comm.transport import GroupTransport
+from ...eager import eager_only
+from .experts import holder_of_experts, run
+from .unfused import through_rows
+
+_layers_built = itertools.count()
+
+
+class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
+    """An expert's gradient is the sum over the group's tokens, which is what transformers expects:
+    it divides by the number of batches itself."""
+
+    def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        self._experts = experts
+        name = f"{type(experts).__name__} {next(_layers_built)}"
+        self._transport = GroupTransport(ep_mesh.get_group(), name)
+
+    @eager_only
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self.tp_mesh.size() == 1:
+            return self._run(hidden_states, top_k_index, top_k_weights)
+        # Tensor-parallel ranks hold the same batch, so each sends a part of it.
+        y = self._run(*map(self._own_part, (hidden_states, top_k_index, top_k_weights)))
+        shape, stride = hidden_states.shape, (hidden_states.shape[1], 1)
+        return DTensor.from_local(
+            y, self.tp_mesh, [Shard(0)], shape=shape, stride=stride
+        ).full_tensor()
+
+    def _own_part(self, tensor: Tensor) -> Tensor:
+        copies = DTensor.from_local(tensor, self.tp_mesh, [Replicate()])
+        return copies.redistribute(placements=[Shard(0)]).to_local()
+
+    def _run(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
+        holder, local_experts = (
+            holder_of_experts(self._experts, self._transport),
+            self.num_local_experts,
+        )
+        # Some models mark an unused slot with an id past the last.
+        expert_ids = expert_ids.where(expert_ids < local_experts * self._transport.size, -1)
+        if holder.bypassed:
+            return through_rows(
+                holder, local_experts, x, expert_ids, probs, self._run_their_experts
+            )
+        return run(holder, x, expert_ids, probs)
+
+    def _run_their_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """With one row more, since other implementations give no gradients if they get none."""
+        rows, ids = F.pad(rows, (0, 0, 0, 1)), F.pad(ids, (0, 1))
+        return self.experts_forward(rows, ids[:, None], rows.new_ones(len(rows), 1))[:-1]

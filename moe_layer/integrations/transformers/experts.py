@@ -1,0 +1,95 @@
+"""The forward of transformers' experts modules. The modules keep their parameters and names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
+
+from ...checks import Precision
+from ...comm.header import sharing_faults
+from ...comm.schedules import Strategy
+from ...comm.transport import GroupTransport
+from ...functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options, run_experts
+from ...holder import Holder
+from ...kernels import Activation, Backend, stand_in
+from ...recognition import curve_of
+from .unfused import run_unfused
+
+# The module's own code is called between the two matmuls, so the kernels apply none.
+_UNFUSED = Activation("unfused", gated=False)
+_ALONE = GroupTransport(None, "experts")
+_registered: dict[str, Options] = {}
+
+
+def register_experts(
+    name: str,
+    *,
+    precision: Precision = "int8",
+    strategy: Strategy = "auto",
+    backend: Backend = "auto",
+    rotate: bool = True,
+    recompute: bool = False,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+) -> None:
+    """Makes `experts_implementation=name` run moe_layer with these options of `MoEConfig`."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {name!r}")
+    if name not in _registered and name in ("", "eager", *ExpertsInterface()):
+        raise ValueError(f"name must not be empty or another implementation's, got {name!r}")
+    check_options(precision, strategy, backend, "swiglu", None, rotate, recompute, workspace_bytes)
+    _registered[name] = Options(
+        precision, strategy, backend, _UNFUSED, rotate, recompute, workspace_bytes
+    )
+    ExpertsInterface.register(name, _forward)
+
+
+def find_holder(module: nn.Module) -> Holder | None:
+    marks = "has_gate", "is_transposed", "is_concatenated", "down_proj"
+    return holder_of_experts(module) if all(hasattr(module, mark) for mark in marks) else None
+
+
+def holder_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Holder:
+    name = module.config._experts_implementation
+    options = _registered.get(name, _registered["moe_layer"])
+    return Holder(
+        module,
+        Options(*options[:3], _activation(module), *options[4:]),
+        transport,
+        transposed=module.is_transposed,
+        names=("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
+        bypassed="" if name in _registered else f"its experts_implementation is {name!r}",
+    )
+
+
+def _activation(module: Any) -> Activation:
+    own_gate = (
+        type(module)._apply_gate is not _default_apply_gate or "_apply_gate" in module.__dict__
+    )
+    if module.has_post_expert_norm or (
+        module.has_gate and (own_gate or not module.is_concatenated)
+    ):
+        return _UNFUSED
+    curve = curve_of(module.act_fn)
+    return _UNFUSED if curve is None else Activation(curve, module.has_gate)
+
+
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """transformers marks a slot whose expert is on another rank with an id past the last."""
+    expert_ids = top_k_index.where(top_k_index < module.num_experts, -1)
+    return run(holder_of_experts(module), hidden_states, expert_ids, top_k_weights)
+
+
+def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
+    """Ids count all the experts of the holder's group."""
+    with sharing_faults(holder.transport):
+        weights = holder.weights()
+    # As with transformers' own implementations, the weights' dtype decides unless autocast does.
+    rows = x if torch.is_autocast_enabled(x.device.type) else x.to(stand_in(weights.down).dtype)
+    if holder.options.activation.curve == _UNFUSED.curve:
+        return run_unfused(holder, rows, expert_ids, probs, weights).to(x.dtype)
+    return run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights).to(
+        x.dtype
+    )

@@ -1,0 +1,93 @@
+"""Experts whose activation or norm only their module can compute: two grouped matmuls with the
+module's own code between and after them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.integrations.moe import _default_apply_gate
+
+from ... import checks
+from ...autograd.grouped_matmul import GroupedMatmul, Product
+from ...autograd.permute import Permute, Unpermute
+from ...autograd.weights import ExpertWeights
+from ...eager import eager_only
+from ...functional import combine_v2, dispatch_v2
+from ...holder import Holder
+from ...kernels import Routes, Weights, select, stand_in, sum_dtype
+
+# Sorted rows [R, H] and their local expert ids [R] give the experts' outputs.
+RowFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+@eager_only
+def run_unfused(
+    holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights
+) -> Tensor:
+    module, options, experts = holder.module, holder.options, len(weights.down)
+    dtype = checks.compute_dtype("hidden_states", x, down_proj=stand_in(weights.down))
+    kernels = select(options.backend, x.device, dtype)
+    product = Product(kernels, dtype, options.precision == "int8", options.rotate)
+
+    def run_rows(rows: Tensor, ids: Tensor) -> Tensor:
+        offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device))
+
+        def project(rows: Tensor, weight: Weights, bias: Any, a: Any, b: Any) -> Tensor:
+            factors = [] if a is None else [a]
+            y, *low = GroupedMatmul.apply(product, rows.to(dtype), offsets, weight, *factors)
+            if low:
+                y = y + GroupedMatmul.apply(Product(kernels, dtype), low[0], offsets, b)[0]
+            return y if bias is None else y + F.embedding(ids, bias).to(dtype)
+
+        w = weights
+        z = project(rows, w.gate_up, w.gate_up_bias, w.gate_up_a, w.gate_up_b)
+        y = project(_activate(module, z), w.down, w.down_bias, w.down_a, w.down_b)
+        return module._apply_post_expert_norm(y, ids) if module.has_post_expert_norm else y
+
+    return through_rows(holder, experts, x.to(dtype), expert_ids, probs, run_rows)
+
+
+def _activate(module: Any, z: Tensor) -> Tensor:
+    if not module.has_gate:
+        return module.act_fn(z)
+    if (
+        module.is_concatenated
+        or getattr(module._apply_gate, "__func__", 0) is not _default_apply_gate
+    ):
+        return module._apply_gate(z)
+    return module.act_fn(z[:, ::2]) * z[:, 1::2]
+
+
+def through_rows(
+    holder: Holder,
+    local_experts: int,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    run_rows: RowFunction,
+) -> Tensor:
+    """Brings a row for each route to its expert, and sums the weighted results for each token."""
+    transport, backend = holder.transport, holder.options.backend
+    probs = probs.to(sum_dtype(x.dtype))
+    local_ids = torch.arange(local_experts, device=x.device)
+    if transport.size == 1:
+        checks.ids_in_range("top_k_index", expert_ids, local_experts)
+        kernels, routes = select(backend, x.device, x.dtype), Routes.sort(expert_ids, local_experts)
+        slots = routes.slots
+        rows = Permute.apply(kernels, x, routes.tokens, slots)
+        outputs = run_rows(rows, local_ids.repeat_interleave(routes.offsets.diff()))
+        return Unpermute.apply(kernels, outputs.to(x.dtype), slots, probs)
+    got = dispatch_v2(
+        x,
+        expert_ids,
+        probs,
+        num_experts=local_experts * transport.size,
+        group=transport.group,
+        backend=backend,
+        name=transport.name,
+    ).wait()
+    assert got.probs is not None
+    outputs = run_rows(got.rows, local_ids.repeat_interleave(got.tokens_per_expert))
+    return combine_v2((outputs * got.probs[:, None]).to(x.dtype), got.plan).wait()

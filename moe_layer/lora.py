@@ -1,0 +1,101 @@
+"""Low-rank adapters on routed experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import checks
+from .comm.transport import GroupTransport
+from .freezing import editing
+from .holder import ADAPTER_SCALE, ADAPTERS, PACK, Holder, holders_in, local, refuse_bypass
+from .initialization import draw_seed, fill_like_linear_
+from .kernels import stand_in, sum_dtype
+
+
+def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn.Parameter]:
+    """Gives both projections of every routed expert an adapter, and returns the new parameters.
+
+    A projection W then acts as W + (alpha / rank) B A, without that sum ever being formed. B starts
+    at zero, and `alpha` defaults to `rank`. Other parameters keep their `requires_grad`. All ranks
+    call this together.
+    """
+    checks.integer("rank", rank)
+    if alpha is not None:
+        checks.number("alpha", alpha)
+    holders = {name: h for name, h in holders_in(model) if h.stacked and not h.bypassed}
+    if not holders:
+        raise ValueError(
+            "add_lora found no experts: it needs a MoELayer, or a transformers model with "
+            'experts_implementation="moe_layer"'
+        )
+    for name, holder in holders.items():
+        if hasattr(holder.module, ADAPTER_SCALE):
+            raise ValueError(f"{name} has adapters already; call merge_lora first")
+        if holder.under_fsdp or getattr(holder.module, "_prepared_for", None):
+            raise ValueError(
+                f"{name} is wrapped already, so nothing would average its adapters' gradients; "
+                "call add_lora first"
+            )
+        if not all(place.is_shard(0) for place in getattr(_base(holder), "placements", ())):
+            raise ValueError(f"{name} is tensor-parallel, and adapters need whole experts")
+
+    added = []
+    for holder in holders.values():
+        module = holder.module
+        for name, factor in zip(ADAPTERS, _initial_factors(holder, rank), strict=True):
+            added.append(nn.Parameter(_placed_like_base(holder, factor)))
+            module.register_parameter(name, added[-1])
+        setattr(module, ADAPTER_SCALE, 1.0 if alpha is None else alpha / rank)
+        module._lora_hook = module.register_forward_pre_hook(refuse_bypass)
+    return added
+
+
+@torch.no_grad()
+def merge_lora(model: nn.Module) -> None:
+    """Adds the adapters to their weights and removes them. Frozen experts are packed anew."""
+    holders = [h for _, h in holders_in(model) if hasattr(h.module, ADAPTER_SCALE)]
+    for holder in holders:
+        module, scale = holder.module, getattr(holder.module, ADAPTER_SCALE)
+        factors = [local(getattr(module, name)) for name in ADAPTERS]
+        with editing(holder), torch.autocast(factors[0].device.type, enabled=False):
+            for name, a, b in zip(holder.names, factors[::2], factors[1::2], strict=True):
+                for expert, matrix in enumerate(holder.upright(getattr(module, name))):
+                    matrix.copy_(matrix.to(a.dtype).addmm(b[expert], a[expert], alpha=scale))
+        module._lora_hook.remove()
+        for name in (*ADAPTERS, ADAPTER_SCALE, "_lora_hook"):
+            delattr(module, name)
+
+
+def _initial_factors(holder: Holder, rank: int) -> Sequence[Tensor]:
+    """In fp32 or wider. One seed gives the same adapters at every group size."""
+    gate_up, down = map(stand_in, holder.weights()[:2])
+    factors = [
+        base.new_zeros(len(base), *shape, dtype=sum_dtype(base.dtype))
+        for base in (gate_up, down)
+        for shape in ((rank, base.shape[2]), (base.shape[1], rank))
+    ]
+    transport, mesh = holder.transport, getattr(_base(holder), "device_mesh", None)
+    if mesh is not None:
+        transport = GroupTransport(mesh.get_group(), "add_lora")
+    first_seed = draw_seed(transport) + transport.rank * len(down)
+    for expert in range(0 if down.is_meta else len(down)):
+        fill_like_linear_(first_seed + expert, *((a[expert], None) for a in factors[::2]))
+    return factors
+
+
+def _base(holder: Holder) -> Any:
+    """The first projection's parameter, which a release has only put aside."""
+    base = getattr(holder.module, holder.names[0])
+    return getattr(holder.module, PACK)._emptied[0] if base is None else base
+
+
+def _placed_like_base(holder: Holder, factor: Tensor) -> Tensor:
+    """As a DTensor, if the base weights are."""
+    base = _base(holder)
+    if not hasattr(base, "device_mesh"):
+        return factor
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(factor, base.device_mesh, base.placements)

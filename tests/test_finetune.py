@@ -1,0 +1,84 @@
+"""examples/finetune.py, run as a program on a tiny Granite."""
+
+import re
+
+import pytest
+import torch
+from support.commands import PYTHON, ROOT, run, torchrun
+from support.tiny_models import tiny_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+FINETUNE = ROOT / "examples" / "finetune.py"
+WORDS = [f"w{index}" for index in range(64)]
+LOAD_PLAINLY = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model, report = AutoModelForCausalLM.from_pretrained(sys.argv[1], output_loading_info=True)
+assert not any(report.values()) and "moe_layer" not in sys.modules
+ids = AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors="pt").input_ids
+print(model(ids, labels=ids).loss.item())
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finetune")
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "model")
+    tiny_model("GraniteMoe").save_pretrained(folder / "model")
+    (folder / "text").write_text(" ".join(WORDS[:8] * 60), "utf-16")
+    return folder
+
+
+def finetune(launcher, folder, *arguments, status=0):
+    shared = "--model", folder / "model", "--data", folder / "text", "--dtype", "float32"
+    return run(*launcher, FINETUNE, *shared, "--context", 16, *arguments, status=status)
+
+
+def losses(done):
+    return [float(loss) for loss in re.findall(r"validation loss[a-z ]*: (\S+)", done.stdout)]
+
+
+def changed(folder, out):
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (folder / "model", out)
+    )
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+def test_adapters_on_two_ranks_learn_and_plain_transformers_loads_the_result(folder, tmp_path):
+    before, after = losses(
+        finetune(torchrun(2), folder, "--steps", 30, "--lr", 0.01, "--out", tmp_path)
+    )
+    assert after < before / 2
+    names = changed(folder, tmp_path)
+    assert len(names) == 4
+    assert all(".experts." in name for name in names)
+    plain = run(*PYTHON, "-c", LOAD_PLAINLY, tmp_path, " ".join((WORDS[:8] * 3)[:17]))
+    assert float(plain.stdout) == pytest.approx(after, rel=0.02)
+
+
+def test_full_training_of_the_last_layer_is_the_same_on_one_and_two_ranks(folder, tmp_path):
+    options = "--method", "full", "--layers", 1, "--steps", 5, "--lr", 0.01, "--precision", "float"
+    alone = losses(finetune(PYTHON, folder, *options, "--out", tmp_path))
+    assert alone[1] < alone[0]
+    assert losses(finetune(torchrun(2), folder, *options, "--no-save")) == pytest.approx(
+        alone, rel=1e-3
+    )
+    assert {name.split(".")[2] for name in changed(folder, tmp_path)} == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"w1 w2", "has 2 tokens and needs 170"), (b"caf\xe9", "save it as UTF-8")],
+)
+def test_bad_data_gets_one_line(folder, tmp_path, content, message):
+    (tmp_path / "text").write_bytes(content)
+    done = finetune(
+        PYTHON, folder, "--data", tmp_path / "text", "--out", tmp_path / "out", status=1
+    )
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,111 @@
+"""transformers' expert parallelism on real processes, against one process."""
+
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.oracle import FP32_LIMIT, assert_within, error
+from support.ranks import WireTap, on_ranks
+from support.tiny_models import MODELS, experts_of, gradients, tiny_model, tokens, whole_tensor
+from transformers import AutoModelForCausalLM
+from transformers.distributed import DistributedConfig
+
+import moe_layer
+from moe_layer import training
+from moe_layer.holder import local
+
+SHARED_BATCH = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in MODELS:
+        tiny_model(name).save_pretrained(folder / name)
+    return folder
+
+
+def load(folder, implementation, ep_implementation="moe_layer", **layout):
+    config = DistributedConfig(ep_implementation=ep_implementation, **layout) if layout else None
+    return AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=implementation, distributed_config=config
+    ).train()
+
+
+def two_steps(model, batches=1, own=0):
+    """SGD with clipping, on two micro-batches a step. Returns what each step saw and left."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, seen = torch.optim.SGD(trained, lr=0.1, foreach=False), {}
+    for step in range(2):
+        for micro in range(2):
+            batch = tokens(seed=2 * step + micro).chunk(batches)[own]
+            (model(batch, labels=batch).loss / 2).backward()
+        seen |= {f"{name} {step}": gradient for name, gradient in gradients(model).items()}
+        seen[f"norm {step}"] = training.clip_grad_norm_(model, 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return seen | {name: whole_tensor(p) for name, p in model.named_parameters()}
+
+
+def assert_trains_like_one_process(folder, implementation, **layout):
+    got = two_steps(
+        load(folder, implementation, **layout),
+        layout.get("fsdp_size", 1),
+        dist.get_rank() // layout.get("tp_size", 1),
+    )
+    assert_within(got, two_steps(load(folder, "eager")), FP32_LIMIT)
+
+
+@pytest.mark.parametrize("layout", [SHARED_BATCH, {"fsdp_size": 2, "ep_size": 2}], ids=str)
+@on_ranks(2)
+def test_gradients_and_norm_equal_one_processs(saved, layout):
+    for name in MODELS:
+        with WireTap() as tap:
+            assert_trains_like_one_process(saved / name, "moe_layer_float", **layout)
+        assert sum(tap.sent) > 0
+
+
+@on_ranks(4)
+def test_with_expert_replicas_and_tensor_parallelism(saved):
+    for layout in ({"fsdp_size": 4, "ep_size": 2}, {"fsdp_size": 2, "tp_size": 2, "ep_size": 4}):
+        assert_trains_like_one_process(saved / "GraniteMoe", "moe_layer_float", **layout)
+
+
+@on_ranks(2)
+def test_either_half_works_with_transformers_own_other_half(saved):
+    folder = saved / "Mixtral"
+    assert_trains_like_one_process(folder, "grouped_mm", **SHARED_BATCH)
+    for theirs in ("all_to_all", "all_reduce"):
+        layout = SHARED_BATCH | {"ep_implementation": theirs}
+        assert_trains_like_one_process(folder, "moe_layer_float", **layout)
+
+
+@on_ranks(2)
+def test_adapters_over_released_int8_experts_train_like_one_process(saved):
+    def adapted(name, **layout):
+        model = load(saved / name, "moe_layer", **layout).requires_grad_(False)
+        floats = weakref.ref(local(experts_of(model)[0].gate_up_proj).untyped_storage())
+        moe_layer.freeze(model, release=True)
+        assert floats() is None
+        torch.manual_seed(0)
+        moe_layer.add_lora(model, rank=2)
+        return model
+
+    for name in ("GraniteMoe", "GptOss"):
+        ours, alone = adapted(name, **SHARED_BATCH), adapted(name)
+        one_token = tokens(1)[:, :1]
+        assert error(ours(one_token).logits, alone(one_token).logits) < FP32_LIMIT
+        # Sums in another order move a few values across an int8 step.
+        assert_within(two_steps(ours), two_steps(alone), 0.01)
+        for model in (ours, alone):
+            moe_layer.thaw(model)
+            moe_layer.merge_lora(model)
+        merged = {key: whole_tensor(tensor) for key, tensor in ours.state_dict().items()}
+        assert_within(merged, alone.state_dict(), 1e-4)
+
+    sharded = load(saved / "Mixtral", "moe_layer", fsdp_size=2, ep_size=2)
+    with pytest.raises(ValueError, match="under FSDP"):
+        moe_layer.freeze(sharded)
+    with pytest.raises(ValueError, match="wrapped already"):
+        moe_layer.add_lora(sharded, 2)
