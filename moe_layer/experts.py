@@ -1,6 +1,7 @@
 """The modules that hold experts' weights."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,20 @@ from .functional._moe import run_experts
 from .holder import Holder
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import Activation, sum_dtype
+from .pieces import Piece, overwriting, piece_of
+from .wrappers import SharedOut, watch_ddp
+
+_Linear = tuple[Piece, Piece | None]  # a weight and its bias
+
+
+def _fill_(seed: int, linears: list[_Linear], expert: int | None = None) -> None:
+    """Draws one whole expert, so that its values do not depend on how FSDP cuts it up."""
+    with ExitStack() as stack:
+
+        def whole(piece: Piece) -> Tensor:
+            return stack.enter_context(overwriting(piece, expert))
+
+        fill_like_linear_(seed, *((whole(w), None if b is None else whole(b)) for w, b in linears))
 
 
 class _FeedForward(nn.Module):
@@ -43,10 +58,12 @@ class _FeedForward(nn.Module):
         self.register_parameter("gate_up_proj_bias", parameter(z_width) if config.bias else None)
         self.register_parameter("down_proj_bias", parameter(hidden) if config.bias else None)
 
-    def _indexed(self, index: int | None) -> list[tuple[Tensor, Tensor | None]]:
-        """Both (weight, bias) pairs: one expert of a stack, or for None a stack of one."""
+    def _linears(self, across_experts: GroupTransport | None = None) -> list[_Linear]:
         pairs = (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias)
-        return [(weight[index], None if bias is None else bias[index]) for weight, bias in pairs]
+        return [
+            (piece_of(w, across_experts), None if b is None else piece_of(b, across_experts))
+            for w, b in pairs
+        ]
 
     def _holder(self) -> Holder:
         raise NotImplementedError
@@ -64,7 +81,7 @@ class _FeedForward(nn.Module):
         )
 
 
-class Experts(_FeedForward):
+class Experts(_FeedForward, SharedOut):
     """This rank's routed experts: `gate_up_proj` [L, 2I, H] and `down_proj` [L, H, I]."""
 
     def __init__(
@@ -76,14 +93,16 @@ class Experts(_FeedForward):
     ) -> None:
         stack = (config.num_experts // transport.size,)
         super().__init__(config, transport, stack, config.expert_size, device, dtype)
+        if transport.size > 1:
+            watch_ddp()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if not self.down_proj.is_meta:
-            count = len(self.down_proj)
-            first_seed = draw_seed(self._transport) + self._transport.rank * count
-            for expert in range(count):
-                fill_like_linear_(first_seed + expert, *self._indexed(expert))
+            seed, linears = draw_seed(self._transport), self._linears(self._transport)
+            rows = [piece.slices[0] for pair in linears for piece in pair if piece is not None]
+            for expert in {expert for held in rows for expert in range(held.start, held.stop)}:
+                _fill_(seed + expert, linears, expert)
 
     def forward(
         self,
@@ -117,8 +136,8 @@ class SharedExpert(_FeedForward):
 
     def reset_parameters(self) -> None:
         if not self.down_proj.is_meta:
-            gate = [] if self.gate is None else [(self.gate, None)]
-            fill_like_linear_(draw_seed(self._transport), *self._indexed(None), *gate)
+            gate = [] if self.gate is None else [(piece_of(self.gate), None)]
+            _fill_(draw_seed(self._transport), [*self._linears(), *gate])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         ids = (

@@ -1,0 +1,66 @@
+"""Which ranks hold other experts than this one, and which hold the same."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..comm.transport import GroupTransport
+from ..wrappers import SharedOut, ranks_of, shared_out_modules
+
+
+class Grid(NamedTuple):
+    across_experts: GroupTransport
+    across_replicas: GroupTransport
+    experts: list[SharedOut]  # those that are not shared out count as any other module
+
+    @property
+    def transports(self) -> tuple[GroupTransport, GroupTransport]:
+        """One after the other, they reach every rank."""
+        return self.across_experts, self.across_replicas
+
+    def ranks(self) -> Tensor:
+        """Global ranks, [replicas, ranks of an expert group]. All ranks call this together, and
+        all raise if the groups form no grid."""
+        experts, replicas = self.transports
+        table = torch.zeros(replicas.size, experts.size, dtype=torch.int64, device="cpu")
+        table[replicas.rank, experts.rank] = dist.get_rank()
+        table = self._sum(table)
+        astray = table[:, experts.rank].tolist() != ranks_of(replicas.group)
+        if self._sum(table.new_tensor([astray])):
+            raise ValueError("replica_group must join ranks with the same place in their groups")
+        return table
+
+    def _sum(self, numbers: Tensor) -> Tensor:
+        for transport in self.transports:
+            numbers = transport.sum_(numbers.to(transport.header_device), "start-up")
+        return numbers.cpu()
+
+    def expert_tensors(self) -> dict[Tensor, None]:
+        """Parameters and buffers, as an ordered set."""
+        return {
+            t: None for module in self.experts for t in (*module.parameters(), *module.buffers())
+        }
+
+
+def experts_of(model: nn.Module) -> list[SharedOut]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    return list(dict.fromkeys(shared_out_modules(model).values()))
+
+
+def grid_of(model: nn.Module, replica_group: "dist.ProcessGroup | None", caller: str) -> Grid:
+    experts = experts_of(model)
+    groups = [module._transport.group for module in experts]
+    if len({tuple(ranks_of(group)) for group in groups}) > 1:
+        raise ValueError(f"{caller} needs all of a model's layers to use the same expert group")
+    across_replicas = GroupTransport(replica_group, caller)
+    if experts:
+        replicas, others = ranks_of(replica_group), ranks_of(groups[0])
+        if len(set(replicas) & set(others)) > 1:
+            raise ValueError(
+                f"replica_group must join ranks that hold the same experts, but its ranks "
+                f"{replicas} overlap the expert group's, {others}"
+            )
+    return Grid(GroupTransport(groups[0] if groups else None, caller), across_replicas, experts)
