@@ -1,0 +1,43 @@
+"""The routers' counters, which are in no state dict. Each rank has its own, stored as one row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..pieces import Piece
+from ..router import Router
+from ._errors import CheckpointError, Ranks, check_shape
+from ._model import ModelState
+
+
+class Counters:
+    def __init__(self, model: ModelState, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._places = {
+            f"counters/{name}/{counter}": (router, f"_{counter}")
+            for name, router in model.modules(Router).items()
+            for counter in ("demand", "load")
+        }
+
+    def to_store(self) -> dict[str, Piece]:
+        rows = {name: getattr(*place)[None] for name, place in self._places.items()}
+        rank, size = self._ranks.rank, self._ranks.size
+        return {name: Piece(row, (size, row.shape[1]), (rank, 0)) for name, row in rows.items()}
+
+    def to_fill(self, index: Mapping[str, Any]) -> dict[str, Piece]:
+        """The ranks share out the stored rows, so that the sum over all ranks stays the same."""
+        pieces = {}
+        for name, place in self._places.items():
+            if name not in index:
+                raise CheckpointError(f"it lacks {name}")
+            rows, width = index[name]["shape"]
+            check_shape(name, [width], getattr(*place).shape)
+            first, last = ((self._ranks.rank + i) * rows // self._ranks.size for i in (0, 1))
+            own = torch.empty(last - first, width, dtype=torch.int64, device="cpu")
+            pieces[name] = Piece(own, (rows, width), (first, 0))
+        return pieces
+
+    def load(self, pieces: Mapping[str, Piece]) -> None:
+        for name, place in self._places.items():
+            setattr(*place, pieces[name].local.sum(0))

@@ -1,0 +1,101 @@
+"""A model's state under names that no wrapper changes."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ..comm.transport import GroupTransport
+from ..experts import Experts
+from ..holder import local
+from ..pieces import Piece, is_dtensor, piece_of
+from ._errors import CheckpointError
+
+_Module = TypeVar("_Module", bound=nn.Module)
+# Under these, torch.compile and activation checkpointing keep the module that they wrap.
+_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is an ordinary tensor, or a DTensor of those."""
+    if not isinstance(value, Tensor):
+        return False
+    return type(local(value.detach())) is Tensor and value.layout == torch.strided
+
+
+def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Room on the host, where a load waits until all of it is known to be good."""
+    return torch.empty_like(tensor.detach(), device="cpu", dtype=dtype)
+
+
+class ModelState:
+    """`tensors` can be cut into pieces. `others` is the rest of the state dict."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        self._model = model
+        self._parallel = {
+            tuple(_parts(name))
+            for name, module in model.named_modules(remove_duplicate=False)
+            if isinstance(module, DistributedDataParallel | DataParallel)
+        }
+        self.experts = self.modules(Experts)
+        # This comes before any look at the parameters, since it makes FSDP reshard them.
+        self._state_dict = model.state_dict()
+        self.tensors: dict[str, Tensor] = {}
+        self.others: dict[str, object] = {}
+        for key, value in self._state_dict.items():
+            name = self._plain(key)
+            if isinstance(value, Tensor) and value.is_meta:
+                raise CheckpointError(f"{name} is on the meta device; call to_empty first")
+            if is_dense(value) and not name.endswith("_extra_state"):
+                self.tensors[name] = value
+            elif isinstance(value, Tensor) and self.is_split(name, value):
+                raise CheckpointError(f"{name} is spread over ranks, but is no ordinary tensor")
+            else:
+                self.others[name] = value
+
+    def modules(self, kind: type[_Module]) -> dict[str, _Module]:
+        found = self._model.named_modules(remove_duplicate=False)
+        return {self._plain(name): module for name, module in found if isinstance(module, kind)}
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        return {parameter: self._plain(name) for name, parameter in self._model.named_parameters()}
+
+    def across_experts(self, name: str) -> GroupTransport | None:
+        """The ranks that share out this tensor's first axis, if it belongs to experts."""
+        while name:
+            name = name.rpartition(".")[0]
+            if name in self.experts:
+                return self.experts[name]._transport
+        return None
+
+    def is_split(self, name: str, tensor: Tensor) -> bool:
+        transport = self.across_experts(name)
+        return is_dtensor(tensor) or (transport is not None and transport.size > 1)
+
+    def piece(self, name: str, tensor: Tensor) -> Piece:
+        """Of a tensor that is laid out as the one called `name`."""
+        return piece_of(tensor, self.across_experts(name))
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """Goes through `load_state_dict`, since what a state dict holds may be copies. Names that
+        are left out keep their values."""
+        complete = values.keys() == {*self.tensors, *self.others}
+        for key in list(self._state_dict):
+            if (name := self._plain(key)) in values:
+                self._state_dict[key] = values[name]
+            else:
+                del self._state_dict[key]
+        self._model.load_state_dict(self._state_dict, strict=complete)
+
+    def _plain(self, name: str) -> str:
+        parts = _parts(name)
+        return ".".join(p for i, p in enumerate(parts) if tuple(parts[:i]) not in self._parallel)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.split(".") if part and part not in _WRAPPED]
