@@ -5,12 +5,13 @@ DDP and FSDP do their damage in their constructors, so the checks run inside tho
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,7 +25,7 @@ class Preparation:
 
     wrapper: Literal["ddp", "fsdp"]
     across_replicas: GroupTransport
-    ddp: "weakref.ref[DistributedDataParallel] | None" = None
+    ddp: Callable[[], DistributedDataParallel | None] = lambda: None  # a weak reference
 
 
 class SharedOut(nn.Module):
@@ -44,6 +45,12 @@ class SharedOut(nn.Module):
         if param is not None:
             self._check_sharding(name, sharded=is_dtensor(param))
         super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        # DDP looks for buffers to broadcast before every forward pass.
+        if self._preparation and (ddp := self._preparation.ddp()):
+            ddp.parameters_to_ignore.update(shared_out_names(ddp.module))
 
     def _check_sharding(self, name: str, sharded: bool) -> None:
         for_fsdp = self._preparation is not None and self._preparation.wrapper == "fsdp"

@@ -250,7 +250,10 @@ def test_clipping_takes_any_mix_of_meshes_with_one_reduction_for_each_split():
 @on_ranks(2)
 def test_aligning_replicas_leaves_the_experts_buffers_alone():
     model = Model(world())
-    model.layers[0].experts.register_buffer("scales", torch.full((2,), dist.get_rank()))
+    early, late = (layer.experts for layer in model.layers)
+    early.register_buffer("scales", torch.full((2,), dist.get_rank()))
     training.sync_parameters(model)
-    wrap(model, "ddp", comm.init(device="cpu"))(torch.randn(4, 16))
-    assert model.layers[0].experts.scales.tolist() == [dist.get_rank()] * 2
+    wrapped = wrap(model, "ddp", comm.init(device="cpu"))
+    late.register_buffer("scales", torch.full((2,), dist.get_rank()))
+    wrapped(torch.randn(4, 16))
+    assert early.scales.tolist() == late.scales.tolist() == [dist.get_rank()] * 2

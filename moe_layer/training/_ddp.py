@@ -59,10 +59,9 @@ def _hook_parameters(module: SharedOut, arguments: object) -> None:
 @torch.no_grad()
 def _average_over_replicas(module: SharedOut) -> None:
     assert module._preparation is not None
-    replicas, wrapper = module._preparation.across_replicas, module._preparation.ddp
+    replicas, ddp = module._preparation.across_replicas, module._preparation.ddp()
     if not _unaveraged.pop(module, False) or replicas.size == 1:
         return
-    ddp = None if wrapper is None else wrapper()
     # Both flags are off when this pass and the last forward pass are inside `no_sync`.
     if ddp is None or ddp.require_backward_grad_sync or ddp.require_forward_param_sync:
         average_gradients([*module.parameters()], [replicas], replicas.size, EXPERT_PHASE)
