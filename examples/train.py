@@ -8,7 +8,9 @@ import json
 import math
 import sys
 import time
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +24,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import moe_layer
-from moe_layer import MoEConfig, comm, training
+from moe_layer import MoEConfig, checkpoint, comm, training
 
 CONTEXT = 64
 SEQUENCES_PER_RANK = 16
@@ -32,13 +34,26 @@ VALIDATION_SEQUENCES = 1024
 SAMPLE_BYTES = 240
 
 
+@dataclass
+class Run:
+    """What a checkpoint needs beside the model and the optimizer."""
+
+    options: dict[str, str | int | None]  # the defaults of a resumed run
+    text_checksum: int
+    # These two follow the number of ranks that began the run, and then stay.
+    num_experts: int
+    sequences: int
+    batches: Tensor  # the state of the generator that draws them
+    metrics: list[dict[str, float]]  # of each step so far
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
@@ -48,12 +63,43 @@ def parse_arguments() -> argparse.Namespace:
     add("--ep", type=positive, help="ranks that share out one set of experts (default: all)")
     add("--seed", type=int, default=0, help="of the weights and the batches")
     add("--out", type=Path, default=Path("runs/train"), metavar="DIR", help="default: %(default)s")
+    add("--save-every", type=positive, default=100, metavar="STEPS", help="default: %(default)s")
+    add("--resume", action="store_true", help="continue the run in --out, on any number of ranks")
     add("--dry-run", action="store_true", help="check the data and the output folder, then stop")
-    return parser.parse_args()
+    return parser
 
 
-def prepare(args: argparse.Namespace, writes: bool) -> corpus.Corpus:
+def read_run(folder: Path) -> Run:
+    extra = checkpoint.read_extra(folder)
+    try:
+        return Run(**extra)
+    except TypeError:
+        raise ValueError(f"{folder} was not saved by this program") from None
+
+
+def new_run(args: argparse.Namespace, text: corpus.Corpus, world: comm.World) -> Run:
+    ep, batches = world.expert_group.size(), torch.Generator().manual_seed(args.seed)
+    experts, sequences = ep * math.ceil(8 / ep), SEQUENCES_PER_RANK * world.size
+    return Run({}, checksum(text), experts, sequences, batches.get_state(), [])
+
+
+def checksum(text: corpus.Corpus) -> int:
+    return zlib.crc32(torch.cat(text).numpy().tobytes())
+
+
+def check_resumable(run: Run, args: argparse.Namespace, text: corpus.Corpus) -> None:
+    if checksum(text) != run.text_checksum:
+        raise ValueError(f"the run in {args.out} was trained on another text")
+    if args.seed != run.options["seed"]:
+        raise ValueError(f"the run in {args.out} has --seed {run.options['seed']}")
+    if args.steps < len(run.metrics):
+        raise ValueError(f"--steps is {args.steps}, but the run is at step {len(run.metrics)}")
+
+
+def prepare(args: argparse.Namespace, writes: bool, resumed: Run | None = None) -> corpus.Corpus:
     text = corpus.load(args.data, CONTEXT + 1)
+    if resumed:
+        check_resumable(resumed, args, text)
     if writes:
         try:
             args.out.mkdir(parents=True, exist_ok=True)
@@ -89,31 +135,39 @@ def total(value: Tensor) -> float:
     return summed.item()
 
 
+def learning_rate(step: int, steps: int) -> float:
+    """Rises over the first twentieth of the run, and falls over its second half."""
+    return LEARNING_RATE * min(step / math.ceil(steps / 20), 1, 2 * (1 - (step - 1) / steps))
+
+
 def train(
-    model: ByteModel, data: Tensor, steps: int, seed: int, world: comm.World
+    model: ByteModel,
+    optimizer: torch.optim.Optimizer,
+    data: Tensor,
+    run: Run,
+    steps: int,
+    world: comm.World,
 ) -> Iterator[dict[str, float]]:
-    """Yields each step's metrics."""
-    optimizer = nvidia_apex.adamw(
-        model.parameters(), lr=LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.01
-    )
-    warm_up = math.ceil(steps / 20)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / warm_up, 1, 2 * (1 - step / steps))
-    )
-    batches, sequences = torch.Generator().manual_seed(seed), SEQUENCES_PER_RANK * world.size
-    for step in range(1, steps + 1):
+    """Yields each remaining step's metrics, with `run` brought up to date."""
+    batches = torch.Generator().set_state(run.batches)
+    for step in range(len(run.metrics) + 1, steps + 1):
         started = time.perf_counter()
-        windows = corpus.random_windows(data, sequences, CONTEXT + 1, batches)
-        loss = model.losses(windows.chunk(world.size)[world.rank].to(world.device)).mean()
+        windows = corpus.random_windows(data, run.sequences, CONTEXT + 1, batches)
+        own = windows.tensor_split(world.size)[world.rank].to(world.device)
+        # A resumed run's batch may not divide evenly, so each rank counts by its share.
+        training.set_loss_scale(model, len(own) * world.size / run.sequences)
+        loss = model.losses(own).sum() * (world.size / (run.sequences * CONTEXT))
         loss.backward()
         training.sync_gradients(model, replica_group=world.replica_group)
         training.clip_grad_norm_(model, 1.0)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
         mean_loss = total(loss) / world.size
-        speed = sequences * CONTEXT / (time.perf_counter() - started)
-        yield {"step": step, "loss": mean_loss, "tokens_per_second": round(speed)}
+        speed = run.sequences * CONTEXT / (time.perf_counter() - started)
+        run.batches = batches.get_state()
+        run.metrics.append({"step": step, "loss": mean_loss, "tokens_per_second": round(speed)})
+        yield run.metrics[-1]
 
 
 @torch.no_grad()
@@ -135,24 +189,39 @@ def sample(model: ByteModel, prompt: Tensor, world: comm.World) -> str:
     return "".join(c if c.isprintable() or c == "\n" else " " for c in decoded)
 
 
-def main() -> None:
-    args = parse_arguments()
-    fault = None
+def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
+    """Checks all input before anything is trained or overwritten."""
+    parser, fault, resumed = make_parser(), None, None
+    args = parser.parse_args()
     try:
+        if not args.dry_run:
+            world = comm.init(args.ep)
+        if args.resume:
+            resumed = read_run(args.out / "checkpoint")
+            parser.set_defaults(**resumed.options)
+            args = parser.parse_args()
+        text = prepare(args, writes=args.dry_run or world.rank == 0, resumed=resumed)
         if args.dry_run:
-            prepare(args, writes=True)
-            return
-        world = comm.init(args.ep)
-        text = prepare(args, writes=world.rank == 0)
-    except (ImportError, ValueError) as error:
+            sys.exit()
+        run = resumed or new_run(args, text, world)
+        if run.num_experts % (ep := world.expert_group.size()):
+            raise ValueError(f"{ep} ranks cannot share out {run.num_experts} experts; set --ep")
+    except (ImportError, ValueError, checkpoint.CheckpointError) as error:
         fault = str(error)
     stop_if_any_failed(fault)
+    kept = "steps", "precision", "strategy", "seed", "save_every"
+    run.options = {name: getattr(args, name) for name in kept}
+    run.options["data"] = args.data and str(args.data.resolve())
+    return args, world, text, run
 
+
+def main() -> None:
+    args, world, text, run = start()
     ep, leads = world.expert_group.size(), world.rank == 0
     config = MoEConfig(
         hidden_size=128,
         expert_size=256,
-        num_experts=ep * math.ceil(8 / ep),
+        num_experts=run.num_experts,
         top_k=2,
         balance_loss_coeff=0.01,
         precision=args.precision,
@@ -160,6 +229,9 @@ def main() -> None:
     )
     torch.manual_seed(args.seed)
     model = ByteModel(config, BLOCKS, world.expert_group).to(world.device)
+    optimizer = nvidia_apex.adamw(model.parameters(), betas=(0.9, 0.95), weight_decay=0.01)
+    if args.resume:
+        checkpoint.load(args.out / "checkpoint", model, optimizer)
     if leads:
         print(
             f"{len(text.training):,} bytes of text; {world.size} rank(s) on {world.device.type}, "
@@ -168,24 +240,27 @@ def main() -> None:
             flush=True,
         )
 
-    losses, metrics_path = [], args.out / "metrics.jsonl"
-    if leads:
-        metrics_path.write_text("")
-    steps = train(model, text.training, args.steps, args.seed, world)
-    for metrics in (bar := tqdm(steps, total=args.steps, unit="step", disable=not leads)):
-        losses.append(metrics["loss"])
+    metrics_path = args.out / "metrics.jsonl"
+    if leads:  # steps after the last checkpoint are taken again
+        metrics_path.write_text("".join(json.dumps(metrics) + "\n" for metrics in run.metrics))
+    steps = train(model, optimizer, text.training, run, args.steps, world)
+    bar = tqdm(steps, total=args.steps, initial=len(run.metrics), unit="step", disable=not leads)
+    for metrics in bar:
         bar.set_postfix_str(
-            f"loss {losses[-1]:.3f}, {metrics['tokens_per_second']:,} tokens/s", refresh=False
+            f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,} tokens/s", refresh=False
         )
         if leads:
             with metrics_path.open("a") as log:
                 print(json.dumps(metrics), file=log)
+        if metrics["step"] % args.save_every == 0 or metrics["step"] == args.steps:
+            checkpoint.save(args.out / "checkpoint", model, optimizer, extra=vars(run))
 
     load = torch.stack([layer.load_statistics().per_expert for layer in model.moe_layers()])
     model.eval()
     validation_loss = validate(model, text.validation, world)
     generated = sample(model, text.validation[:CONTEXT], world)
     if leads:
+        losses = [metrics["loss"] for metrics in run.metrics]
         plot_run(args.out / "training.png", losses, validation_loss, load)
         print(f"wrote {metrics_path} and {args.out / 'training.png'}")
         print(f"validation loss: {validation_loss:.4f} nats per byte\nsample:\n{generated}")
@@ -193,4 +268,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except checkpoint.CheckpointError as error:  # all ranks raise it together
+        stop(str(error))

@@ -2,7 +2,10 @@
 
 import json
 import re
+import runpy
+import shutil
 import sys
+from unittest import mock
 
 import pytest
 from support.commands import PYTHON, ROOT, mpiexec, run, torchrun
@@ -39,6 +42,64 @@ def test_launcher_layout_and_strategy_leave_the_losses_alone(tmp_path):
     _, replicated, second = train(torchrun(2), tmp_path / "b", *shared, "--ep", 1)
     losses = [[row["loss"] for row in metrics] for metrics in (sharded, replicated)]
     assert [*losses[0], first] == pytest.approx([*losses[1], second], rel=1e-4)
+
+
+# Ends the run as a power cut would, just before its second save.
+CUT_SHORT = f"""
+import os, runpy, sys
+from moe_layer import checkpoint
+
+sys.path.insert(0, {str(TRAIN.parent)!r})
+save = checkpoint.save
+checkpoint.save = lambda *a, **k: os._exit(9) if len(k["extra"]["metrics"]) > 2 else save(*a, **k)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.fixture(scope="module")
+def cut_short(tmp_path_factory):
+    """The options and the folder of a run that logged four of its five steps, and saved two."""
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "text").write_text(TEXT)
+    options = "--steps", 5, "--save-every", 2, "--precision", "float", "--data", folder / "text"
+    run(*PYTHON, "-c", CUT_SHORT, TRAIN, "--out", folder / "out", *options, status=9)
+    assert len((folder / "out" / "metrics.jsonl").read_text().splitlines()) == 4
+    return options, folder / "out"
+
+
+def test_a_resumed_run_continues_as_an_unbroken_one_on_more_ranks(cut_short, tmp_path):
+    def losses(launcher, out, *arguments):
+        _, metrics, validation_loss = train(launcher, out, *arguments)
+        assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5]
+        return [*(row["loss"] for row in metrics), validation_loss]
+
+    options, out = cut_short
+    wanted = losses(PYTHON, tmp_path / "unbroken", *options)
+    # The balance loss is taken over each rank's batch, so it differs a little.
+    on_two = losses(torchrun(2), shutil.copytree(out, tmp_path / "two"), "--resume")
+    assert on_two == pytest.approx(wanted, rel=1e-3)
+
+
+def test_what_cannot_be_resumed_gets_one_line_and_loses_nothing(cut_short, tmp_path, capsys):
+    out = shutil.copytree(cut_short[1], tmp_path / "out")
+    (tmp_path / "other").write_text(TEXT.upper())
+    metrics = (out / "metrics.jsonl").read_text()
+    next(out.glob("checkpoint/*/*.distcp")).write_bytes(b"short")
+    for arguments, message in [
+        (["--out", tmp_path / "none"], "no finished checkpoint"),
+        (["--out", out, "--data", tmp_path / "other"], "trained on another text"),
+        (["--out", out, "--steps", 1], "the run is at step 2"),
+        (["--out", out, "--seed", 1], "has --seed 0"),
+    ]:
+        words = map(str, [TRAIN, "--resume", "--dry-run", *arguments])
+        with mock.patch.object(sys, "argv", list(words)), pytest.raises(SystemExit, match="1"):
+            runpy.run_path(str(TRAIN), run_name="__main__")
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line
+    (line,) = run(*PYTHON, TRAIN, "--resume", "--out", out, status=1).stderr.splitlines()
+    assert ".distcp has 5 bytes" in line
+    assert (out / "metrics.jsonl").read_text() == metrics
+    assert not (tmp_path / "none").exists()
 
 
 @pytest.mark.parametrize(
