@@ -64,10 +64,8 @@ def compare(title: str, runs: Runs, rounds: int) -> None:
         f"\n{title}: {median(ratios):.2f}x (rounds from {ratios.min():.2f} to {ratios.max():.2f})"
     )
     for (implementation, label), times in seconds.items():
-        print(
-            f"  {implementation:10}{label:5}{median(times):7.2f} s  loss {losses[implementation, label]:.4f}",
-            flush=True,
-        )
+        loss = losses[implementation, label]
+        print(f"  {implementation:10}{label:5}{median(times):7.2f} s  loss {loss:.4f}", flush=True)
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from typing import Any
 import corpus
 import torch
 import torch.distributed as dist
+from command_line import positive, positive_number, stop_if_any_failed
 from machine import bf16_slowdown
 from torch import Tensor, nn
 from tqdm import tqdm
-from train import positive, stop_if_any_failed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed import DistributedConfig
 from transformers.utils.logging import disable_progress_bar
@@ -29,12 +29,6 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 IMPLEMENTATIONS = {"int8": "moe_layer", "float": "moe_layer_float"}
 LEARNING_RATES = {"lora": 5e-4, "full": 2e-5}
 VALIDATION_WINDOWS = 8
-
-
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be finite and positive, got {text}")
-    return float(text)
 
 
 def parse_arguments() -> argparse.Namespace:

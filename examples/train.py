@@ -12,13 +12,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 import corpus
 import nvidia_apex
 import torch
 import torch.distributed as dist
 from byte_model import ByteModel
+from command_line import positive, stop, stop_if_any_failed
 from plot import plot_run
 from torch import Tensor
 from tqdm import tqdm
@@ -45,12 +45,6 @@ class Run:
     sequences: int
     batches: Tensor  # the state of the generator that draws them
     metrics: list[dict[str, float]]  # of each step so far
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -107,25 +101,6 @@ def prepare(args: argparse.Namespace, writes: bool, resumed: Run | None = None) 
         except OSError as error:
             raise ValueError(f"cannot write to {args.out}: {error.strerror}") from error
     return text
-
-
-def stop_if_any_failed(fault: str | None) -> None:
-    """All ranks call this together. One of them says why they stop."""
-    faults = [fault]
-    if dist.is_initialized():
-        faults *= dist.get_world_size()
-        dist.all_gather_object(faults, fault)
-    if any(faults):
-        stop(next(filter(None, faults)))
-
-
-def stop(reason: str) -> NoReturn:
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"error: {reason}", file=sys.stderr, flush=True)
-    if dist.is_initialized():
-        dist.barrier()  # a launcher kills the other ranks as soon as one has left
-        dist.destroy_process_group()
-    sys.exit(1)
 
 
 def total(value: Tensor) -> float:

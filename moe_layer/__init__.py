@@ -1,6 +1,6 @@
 """An expert-parallel Mixture-of-Experts layer for PyTorch, with int8 experts."""
 
-from . import comm, functional, training
+from . import checkpoint, comm, functional, training
 from .config import MoEConfig
 from .dense import MergeReport, merge_swiglu
 from .freezing import freeze, thaw
@@ -18,6 +18,7 @@ __all__ = [
     "MoELayer",
     "RoutingReplay",
     "add_lora",
+    "checkpoint",
     "comm",
     "describe_backend",
     "freeze",

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .autograd.weights import ExpertWeights
 from .comm.transport import GroupTransport
 from .functional._moe import Options
+from .pieces import is_dtensor
 
 # What `freeze` and `add_lora` put on a module.
 PACK = "int8_pack"
@@ -17,7 +18,7 @@ ADAPTER_SCALE = "lora_scale"
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, or the tensor itself."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 class Holder(NamedTuple):

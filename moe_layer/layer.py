@@ -81,7 +81,8 @@ class MoELayer(nn.Module):
         y_TH = self.experts(
             x_TH, counts.routed_ids(expert_ids), probs, unrouted if has_unrouted else None
         )
-        return y_TH.view(x.shape)
+        # No view, as with a linear layer: FSDP's hook would not survive a write to one.
+        return torch.ops.aten._unsafe_view(y_TH, x.shape)
 
     def _as_tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check = checks.Tensors(hidden_size=self.config.hidden_size)

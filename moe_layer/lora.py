@@ -12,6 +12,7 @@ from .freezing import editing
 from .holder import ADAPTER_SCALE, ADAPTERS, PACK, Holder, holders_in, local, refuse_bypass
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import stand_in, sum_dtype
+from .pieces import is_dtensor
 
 
 def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn.Parameter]:
@@ -33,7 +34,7 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
     for name, holder in holders.items():
         if hasattr(holder.module, ADAPTER_SCALE):
             raise ValueError(f"{name} has adapters already; call merge_lora first")
-        if holder.under_fsdp or getattr(holder.module, "_prepared_for", None):
+        if holder.under_fsdp or getattr(holder.module, "_preparation", None):
             raise ValueError(
                 f"{name} is wrapped already, so nothing would average its adapters' gradients; "
                 "call add_lora first"
@@ -94,7 +95,7 @@ def _base(holder: Holder) -> Any:
 def _placed_like_base(holder: Holder, factor: Tensor) -> Tensor:
     """As a DTensor, if the base weights are."""
     base = _base(holder)
-    if not hasattr(base, "device_mesh"):
+    if not is_dtensor(base):
         return factor
     from torch.distributed.tensor import DTensor
 

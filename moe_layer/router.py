@@ -20,6 +20,7 @@ from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import select, sum_dtype
+from .pieces import overwriting, piece_of
 from .replay import replayed
 
 
@@ -77,7 +78,8 @@ class Router(nn.Module):
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
-            fill_like_linear_(draw_seed(self._transport), (self.weight, None))
+            with overwriting(piece_of(self.weight)) as weight:
+                fill_like_linear_(draw_seed(self._transport), (weight, None))
         if self.expert_bias is not None:
             self.expert_bias.zero_()
 

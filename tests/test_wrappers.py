@@ -158,9 +158,10 @@ def test_experts_keep_their_values_under_wrapping_and_rank_0_loading():
         alone = Model(num_experts=experts)
         for layer in (alone.layers[0], model.layers[0]):
             torch.manual_seed(1)
-            layer.experts.reset_parameters(), layer.shared_expert.reset_parameters()
+            for module in (layer.router, layer.experts, layer.shared_expert):
+                module.reset_parameters()
         got, drawn = whole(model.state_dict()), alone.state_dict()
-        names = [name for name in drawn if "layers.0" in name and "expert" in name]
+        names = [name for name in drawn if "layers.0" in name]
         assert_same_bits({name: got[name] for name in names}, {name: drawn[name] for name in names})
 
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)

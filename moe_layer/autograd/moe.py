@@ -16,7 +16,7 @@ from ..comm.wire import Field
 from ..kernels import Int8Rows, Matrices, Routes, Rows, sum_dtype
 from .experts import Batch, ExpertsBackward, ExpertsForward, Recipe
 from .sizes import sizes_of
-from .split import Tensors
+from .split import Tensors, without_autocast
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights, GradientBuffers, Layout
 
@@ -39,6 +39,11 @@ class Call:
     def has_own_batch(self) -> bool:
         """Under `alltoall`, a rank's own tokens are part of the one wave."""
         return not self.waves or self.strategy != "alltoall"
+
+    def sort(self, expert_ids: Tensor, local_experts: int) -> Routes:
+        """The routes to this rank's experts."""
+        first = self.transport.rank * local_experts
+        return Routes.sort(expert_ids - first if first else expert_ids, local_experts)
 
     def run(self, trip: RoundTrip, work: schedules.Work) -> None:
         (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
@@ -90,6 +95,18 @@ def plan_call(
     )
 
 
+def forward_alone(
+    call: Call, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, keeps: bool
+) -> tuple[Tensor, Batch]:
+    """One rank's forward pass outside autograd, which at small batches would take as long again."""
+    recipe, y = call.recipe, x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+    parts = call.sort(expert_ids, len(weights.down)).split(call.max_part_rows)
+    with without_autocast(x):
+        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
+        kept = ExpertsForward(recipe, weights, keeps).add(rows, probs, parts, y)
+    return y.to(x.dtype), Batch(rows, kept)
+
+
 class _Forward:
     """The `Work` of forward. Batch 0 is this rank's own, and the waves follow."""
 
@@ -109,15 +126,11 @@ class _Forward:
         self._early: list[Routes] = []
         self._late: list[Routes] = []
         if call.has_own_batch:
-            own = self._sort(expert_ids)
+            own = call.sort(expert_ids, self._local_experts)
             cut = int(len(own) * cost.EARLY_SHARE) if call.waves else 0
             self._early = own.between(0, cut).split(call.max_part_rows) if cut else []
             self._late = (own.between(cut, len(own)) if cut else own).split(call.max_part_rows)
         self.batches = [Batch(x if self._keeps_x and call.has_own_batch else None)]
-
-    def _sort(self, expert_ids: Tensor) -> Routes:
-        first = self._call.transport.rank * self._local_experts
-        return Routes.sort(expert_ids - first if first else expert_ids, self._local_experts)
 
     def before(self) -> None:
         if self._call.waves:
@@ -128,7 +141,7 @@ class _Forward:
         expert_ids, probs, values, *scales = columns
         x = Int8Rows(values, scales[0][:, 0], self._call.recipe.rotate) if scales else values
         sums = self._y.new_zeros(values.shape)
-        routes = self._sort(expert_ids).split(self._call.max_part_rows)
+        routes = self._call.sort(expert_ids, self._local_experts).split(self._call.max_part_rows)
         parts = self._experts.add(x, probs, routes, sums)
         self.batches.append(Batch(x if self._keeps_x else None, parts))
         return [sums]

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from .. import checks
 from ..comm.transport import GroupTransport
-from ..kernels import Activation, Int8Rows, PackedWeights, Routes, select, sum_dtype
-from .experts import Batch, ExpertsBackward, ExpertsForward, Part, Recipe, z_dtype
+from ..kernels import Activation, Int8Rows, PackedWeights, select
+from .experts import Batch, ExpertsBackward, Part, Recipe, z_dtype
 from .grouped_matmul import Product
-from .moe import Call, plan_call
+from .moe import Call, forward_alone, plan_call
 from .split import without_autocast
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights
@@ -166,7 +166,7 @@ def run_experts(
 
 def _prepare(
     x: Tensor, expert_ids: Tensor, probs: Tensor, rest: Sequence[Any]
-) -> tuple[Call, ExpertWeights, list[Routes]]:
+) -> tuple[Call, ExpertWeights]:
     floats, packs, s = (
         list(rest[:_WEIGHTS]),
         rest[_WEIGHTS:][:_PACKS],
@@ -191,7 +191,7 @@ def _prepare(
     call = plan_call(
         alone, recipe, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
     )
-    return call, weights, Routes.sort(expert_ids, s.local_experts).split(call.max_part_rows)
+    return call, weights
 
 
 def _kept_like(x: Tensor, expert_ids: Tensor, s: Settings) -> list[Tensor]:
@@ -212,19 +212,16 @@ def _kept_like(x: Tensor, expert_ids: Tensor, s: Settings) -> list[Tensor]:
 )
 def experts(x: Tensor, expert_ids: Tensor, probs: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """`moe`'s output, followed by what backward needs."""
-    call, weights, parts = _prepare(x, expert_ids, probs, rest)
-    recipe, settings = call.recipe, Settings(*rest[_WEIGHTS + _PACKS :])
-    y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
-    with without_autocast(x):
-        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
-        kept = ExpertsForward(recipe, weights, settings.keeps).add(rows, probs, parts, y)
+    call, weights = _prepare(x, expert_ids, probs, rest)
+    settings = Settings(*rest[_WEIGHTS + _PACKS :])
+    y, batch = forward_alone(call, x, expert_ids, probs, weights, settings.keeps)
     values, scales, z = _kept_like(x, expert_ids, settings)
-    if len(values) and isinstance(rows, Int8Rows):
-        values, scales = rows.values.contiguous(), rows.scales
+    if len(values) and isinstance(batch.x, Int8Rows):
+        values, scales = batch.x.values.contiguous(), batch.x.scales
     if len(z):
-        pieces = [part.z for part in kept if part.z is not None] or [z[:0]]
+        pieces = [part.z for part in batch.parts if part.z is not None] or [z[:0]]
         z = _padded(pieces[0] if len(pieces) == 1 else torch.cat(pieces), len(z))
-    return y.to(x.dtype), values, scales, z
+    return y, values, scales, z
 
 
 @experts.register_fake
@@ -252,11 +249,11 @@ def experts_backward(
     *rest: Any,
 ) -> list[Tensor]:
     """The gradients of x, probs and each weight. Under int8, x is not read."""
-    call, weights, parts = _prepare(x, expert_ids, probs, rest)
+    call, weights = _prepare(x, expert_ids, probs, rest)
     recipe, named = call.recipe, zip(weights._asdict().items(), wanted[2:], strict=True)
     trained = {name: weight for (name, weight), wants in named if wants}
     batch = Batch(Int8Rows(values, scales, recipe.rotate) if recipe.int8 else x)
-    for routes in parts:
+    for routes in call.sort(expert_ids, len(weights.down)).split(call.max_part_rows):
         own_z, z = z[: len(routes)], z[len(routes) :]
         batch.parts.append(Part(routes, routes.pick(probs), None if recipe.recompute else own_z))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import checks
 from ..autograd import operators, split
 from ..autograd.experts import Recipe
-from ..autograd.moe import MoeOperator, plan_call
+from ..autograd.moe import MoeOperator, forward_alone, plan_call
 from ..autograd.weights import ExpertWeights, GradientBuffers
 from ..checks import Precision
 from ..comm.header import sharing_faults
@@ -144,6 +144,9 @@ def _run_eagerly(
     call = plan_call(
         transport, recipe, strategy, workspace_bytes, x, expert_ids, probs, weights, settings
     )
+    if transport.size == 1 and not call.needs:
+        y, _ = forward_alone(call, x, expert_ids, probs, weights, keeps=False)
+        return y if shared is None else y + _shared_term(shared, sizes, dtype)
     anchor = split.anchor(x.device, bool(call.needs))
     operator = MoeOperator(call, weights.layout, buffers)
     handle = split.start(operator, anchor, [x, expert_ids, probs, *weights.flatten()])

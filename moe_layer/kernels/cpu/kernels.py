@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,23 +25,30 @@ def instruction_sets() -> list[str]:
     return [native.name for native in _native.instruction_sets()]
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous()
+def _handed(argument: Any) -> Any:
+    """Tensors become capsules, which take a tenth of the time to hand over."""
+    if isinstance(argument, Tensor):
+        return to_dlpack(argument)
+    return type(argument)(map(_handed, argument)) if type(argument) in (tuple, list) else argument
+
+
+def _call(kernel: Callable[..., None], *arguments: Any) -> None:
+    kernel(*map(_handed, arguments), torch.get_num_threads())
 
 
 def _optional(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _plain(tensor)
+    return None if tensor is None else tensor.contiguous()
 
 
 def _matrix(tensor: Tensor) -> Tensor:
     """Rows may lie any distance apart, as long as each is contiguous and none overlap."""
     spaced = tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
-    return tensor.detach() if spaced else _plain(tensor)
+    return tensor if spaced else tensor.contiguous()
 
 
 def _rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
     if isinstance(rows, Int8Rows):
-        return _matrix(rows.values), _plain(rows.scales)
+        return _matrix(rows.values), rows.scales.contiguous()
     return _matrix(rows), None
 
 
@@ -50,7 +57,6 @@ def _rotation(rotate: bool, depth: int) -> Tensor | None:
 
 
 def _arrays(stack: Stack) -> list[Any]:
-    """Capsules, since there may be hundreds, and a tensor takes ten times as long to hand over."""
     return [to_dlpack(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
 
 
@@ -107,13 +113,13 @@ class CpuKernels:
         count, depth = x_TD.shape
         out = _empty_int8(count, depth, rotate)
         rotation = _rotation(rotate, depth)
-        self._native.quantize(_matrix(x_TD), rotation, _rows(out), torch.get_num_threads())
+        _call(self._native.quantize, _matrix(x_TD), rotation, _rows(out))
         return out
 
     def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
         out = _empty(*x_TD.values.shape, dtype=dtype)
         rotation = _rotation(x_TD.rotated, out.shape[1])
-        self._native.dequantize(_rows(x_TD), rotation, out, torch.get_num_threads())
+        _call(self._native.dequantize, _rows(x_TD), rotation, out)
         return out
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
@@ -122,7 +128,7 @@ class CpuKernels:
         words = _empty(experts, columns // width, -(-depth // 4), width, dtype=torch.int32)
         scales = _empty(experts, columns, dtype=torch.float32)
         source = _floating(weights_LND, gated, rotate)
-        self._native.pack(source, words, scales, torch.get_num_threads())
+        _call(self._native.pack, source, words, scales)
         dtype = stand_in(weights_LND).dtype
         return PackedWeights(
             words, scales, weights_LND.shape, dtype, self.description, rotate, gated
@@ -146,12 +152,12 @@ class CpuKernels:
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        self._native.sum_rows(
+        _call(
+            self._native.sum_rows,
             _matrix(rows_RD),
-            _plain(slots_TK),
+            slots_TK.contiguous(),
             _optional(probs_TK),
             sums_TD,
-            torch.get_num_threads(),
         )
 
     def matmul(
@@ -164,15 +170,15 @@ class CpuKernels:
     ) -> Tensor:
         out = _empty(int(offsets[-1]), weights_LND.shape[1], dtype=dtype)
         weights = _weights(weights_LND, rows)
-        self._native.matmul(_rows(rows), gather_R, weights, offsets, out, torch.get_num_threads())
+        _call(self._native.matmul, _rows(rows), gather_R, weights, offsets, out)
         return out
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
         weights = _weights(weights_LND, rows_RD)
-        self._native.matmul_sum(
-            _rows(rows_RD), weights, routes.offsets, routes.tokens, sums_TN, torch.get_num_threads()
+        _call(
+            self._native.matmul_sum, _rows(rows_RD), weights, routes.offsets, routes.tokens, sums_TN
         )
 
     def gate_up(
@@ -194,19 +200,19 @@ class CpuKernels:
         else:
             hidden = self._empty_operand(len(routes), width, x_TH.dtype)
         z = None if z_dtype is None else _empty(len(routes), z_width, dtype=z_dtype)
-        self._native.gate_up(
+        _call(
+            self._native.gate_up,
             _rows(x_TH),
             routes.tokens,
             _weights(weights_LZH, x_TH, activation.gated),
             _optional(bias_LZ),
             _optional(term_RZ),
             routes.offsets,
-            _plain(probs_R),
+            probs_R.contiguous(),
             _activation(activation),
             _rotation(isinstance(x_TH, Int8Rows) and x_TH.rotated, width),
             _rows(hidden),
             z,
-            torch.get_num_threads(),
         )
         return hidden, z
 
@@ -224,19 +230,19 @@ class CpuKernels:
         tokens, width = len(x_TH), len(gate_IH)
         hidden = _empty(tokens, width, dtype=x_TH.dtype)
         z = _empty(tokens, 2 * width, dtype=x_TH.dtype) if keeps_z else None
-        self._native.gate_up(
+        _call(
+            self._native.gate_up,
             _rows(x_TH),
             torch.arange(tokens, device="cpu"),
             _native.Weights(_arrays(gate_IH), _arrays(up_IH), False, True, None),
-            None if bias_Z is None else _plain(bias_Z[None]),
+            None if bias_Z is None else bias_Z[None].contiguous(),
             None,
             torch.tensor([0, tokens], device="cpu"),
-            _plain(torch.ones(tokens, dtype=torch.float32, device="cpu")),
+            torch.ones(tokens, dtype=torch.float32, device="cpu"),
             _activation(activation),
             None,
             _rows(hidden),
             z,
-            torch.get_num_threads(),
         )
         return hidden, z
 
@@ -253,19 +259,19 @@ class CpuKernels:
         dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH.dtype)
         hidden = self._empty_operand(len(routes), weights_LHI.shape[2], dy_TH.dtype)
         dprobs = _empty(len(routes), dtype=torch.float32)
-        self._native.down_backward(
+        _call(
+            self._native.down_backward,
             _matrix(dy_TH),
             routes.tokens,
             _weights(weights_LHI.mT, dy_TH),
             _optional(term_RI),
             routes.offsets,
-            _plain(probs_R),
+            probs_R.contiguous(),
             _activation(activation),
             _matrix(z_RZ),
             dz,
             hidden,
             dprobs,
-            torch.get_num_threads(),
         )
         return dz, hidden, dprobs
 
@@ -282,5 +288,5 @@ class CpuKernels:
             )
             for term in terms
         ]
-        out = list(map(to_dlpack, out_LND if isinstance(out_LND, Matrices) else [out_LND]))
-        self._native.weight_gradient(arrays, out, accumulate, torch.get_num_threads())
+        out = list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
+        _call(self._native.weight_gradient, arrays, out, accumulate)
