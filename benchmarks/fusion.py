@@ -18,10 +18,11 @@ from moe_layer import MoEConfig, MoELayer, comm
 from moe_layer.functional import grouped_matmul, moe, token_permute, token_unpermute
 
 from .candidates import DTYPES, usable_peer_dtypes
-from .measure import STEP, conditions, interleave, keep_freed_memory, median, peak_bytes, timed
+from .measure import STEP, conditions, interleave, keep_freed_memory, median, peak_bytes, return_freed_memory, timed
 from .workload import SHAPES, Shape, make_workload
 
 Runs = dict[str, Callable[[], Tensor]]  # the first is the baseline
+_STREAMED_LAYERS = 8  # more weights than any cache holds
 
 
 class Row(NamedTuple):
@@ -86,6 +87,23 @@ def dense(tokens: int, dtype: torch.dtype, backward: bool) -> Runs:
     return {"unmerged": partial(run, plain), "merge_swiglu": partial(run, merged)}
 
 
+def streaming(rounds: int) -> None:
+    """How fast frozen experts read their weights for one token each, beside a plain sum."""
+    shape = SHAPES["decode"]
+    layers = [MoELayer(MoEConfig(*shape[1:])).experts for _ in range(_STREAMED_LAYERS)]
+    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters())
+    moe_layer.freeze(nn.ModuleList(layers), release=True)
+    x, as_many_bytes = torch.randn(1, shape.hidden_size), torch.ones(weights // 4)
+    ids, probs = torch.arange(shape.num_experts)[None], torch.ones(1, shape.num_experts)
+    runs = {
+        "frozen experts": timed(lambda: [layer(x, ids, probs) for layer in layers]),
+        "torch.sum": timed(as_many_bytes.sum),
+    }
+    print(f"\nreading {weights >> 20} MiB")
+    for name, seconds in interleave(runs, rounds).items():
+        print(f"  {name:36}{weights / median(seconds[:, STEP]) / 1e9:8.1f} GB/s")
+
+
 def check(runs: Runs) -> None:
     wanted, *others = (run().float() for run in runs.values())
     for name, got in zip(list(runs)[1:], others, strict=True):
@@ -112,10 +130,11 @@ def draw(path: Path, ladders: dict[str, dict[str, Row]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the chart's folder")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
+    return_freed_memory()
     torch.set_num_threads(1)
     comm.init(device="cpu")
     print(conditions())
@@ -128,6 +147,7 @@ def main() -> None:
     cases = [
         (SHAPES["coarse"].tokens, label, backward) for label in usable for backward in (True, False)
     ]
+    cases += [(2048, best, True)]
     cases += [(tokens, label, False) for tokens in (SHAPES["decode"].tokens, 1) for label in DTYPES]
     groups = ladders | {
         f"dense MLP, {'step' if backward else 'forward'} of {tokens} tokens, {label}": dense(
@@ -151,6 +171,7 @@ def main() -> None:
             )
             results.setdefault(title, {})[name] = row
             print(f"  {name:36}{row[0]:8.1f} ms{row[1]:6.2f}x{row[2]:7.1f} MiB", flush=True)
+    streaming(args.rounds)
     draw(args.out / "fusion.png", {title: results[title] for title in ladders})
     print(f"\nwrote {args.out / 'fusion.png'}")
 

@@ -79,20 +79,23 @@ def timed(function: Callable[[], object]) -> Callable[[], tuple[float, float]]:
 
 def peak_bytes(function: Callable[[], object]) -> int:
     """How far a call raises the resident size, so native code's scratch counts too. Needs glibc,
-    and an allocator that has not yet been made to keep its memory."""
+    and `return_freed_memory`."""
 
     def status(field: str) -> int:
         found = re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
         return int(found[0]) << 10
 
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 14)
     function()  # libraries keep some buffers from their first call
-    libc.malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     function()
     return status("VmHWM") - before
+
+
+def return_freed_memory() -> None:
+    """From here on. Call it early, since the holes of a large heap would stay resident."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 14)
 
 
 def keep_freed_memory() -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from .autograd.gated_linear import gated_linear, is_faster
+from .autograd.gated_linear import gated_linear, has_several_rows, is_faster
 from .kernels import Activation
 from .recognition import curve_of, is_hooked
 
@@ -124,9 +124,10 @@ class _MergedForward:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         module, parts = self.module, self.parts
-        if not torch.compiler.is_compiling() and not _obstacle(module, parts):
+        x, *others = *arguments, *keywords.values()
+        suits = not torch.compiler.is_compiling() and not others and has_several_rows(x)
+        if suits and not _obstacle(module, parts):
             gate, up, down = (module.get_submodule(name) for name in parts[:3])
-            x, *others = *arguments, *keywords.values()
-            if not others and (curve := _curve(module, parts)) and is_faster(x, gate, up):
+            if (curve := _curve(module, parts)) and is_faster(x, gate, up):
                 return down(gated_linear(x, gate, up, Activation(curve, gated=True)))
         return type(module).forward(module, *arguments, **keywords)

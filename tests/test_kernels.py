@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.oracle import Problem, assert_same_bits, error
+from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within, error
 
 from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
 from moe_layer.kernels.cpu.kernels import CpuKernels
@@ -224,11 +224,11 @@ def test_packed_weights_unpack_and_multiply_backwards(
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (33, 17), (70, 530)])
 def test_transposed_gated_weights_give_the_same_bits(isa, width, depth, quantized):
-    kernels, routes = CpuKernels(isa), Routes.sort(torch.randint(2, (9, 1)), 2)
-    x, weights = torch.randn(9, depth), torch.randn(2, 2 * width, depth)
+    kernels, routes = CpuKernels(isa), Routes.sort(torch.arange(19)[:, None] % 2, 2)
+    x, weights = torch.randn(19, depth), torch.randn(2, 2 * width, depth)
     rows, rest = (
         kernels.quantize(x, True) if quantized else x,
-        (None, routes, torch.ones(9), Activation("silu", True), torch.float32),
+        (None, routes, torch.ones(19), Activation("silu", True), torch.float32),
     )
     got, wanted = (
         kernels.gate_up(rows, w, *rest)[1] for w in (weights.mT.contiguous().mT, weights)
@@ -245,3 +245,21 @@ def test_an_activations_backward_is_autograds(curve, gated, clamp):
     gradient = torch.randn_like(activation(z))
     (wanted,) = torch.autograd.grad(activation(z), z, gradient)
     assert error(activation.backward(z.detach(), gradient), wanted) < 1e-14
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("width", "depth"), [(3, 256), (37, 301), (130, 1024)])
+def test_experts_with_few_rows_are_right(isa, dtype, width, depth):
+    """They take other kernels than those with more."""
+    problem = Problem.make(28, depth, width, experts=8, top_k=1, dtype=dtype, bias=True)
+    problem.ids = torch.arange(8).repeat_interleave(torch.arange(8))[:, None]
+    limit = FP32_LIMIT if dtype == torch.float32 else 0.01
+    assert_within(problem.run(precision="float"), problem.wanted(), limit)
+
+
+def test_a_single_groups_floating_sums_do_not_depend_on_the_batch(isa):
+    x, weights = torch.randn(20, 512), torch.randn(1, 32, 512)
+    few, many = (
+        CpuKernels(isa).matmul(x[:n], weights, torch.tensor([0, n]), x.dtype) for n in (2, 20)
+    )
+    assert torch.equal(few, many[:2])

@@ -128,7 +128,7 @@ def merged_twin(module):
         Numbered,
     ],
 )
-@pytest.mark.parametrize("batch", [(3, 11), (1,)])
+@pytest.mark.parametrize("batch", [(3, 11), (2,)])
 def test_a_merged_mlp_agrees_and_follows_its_optimizer(isa, merged_calls, make, batch):
     plain = make()
     merged = merged_twin(plain)

@@ -7,7 +7,7 @@ then free each tensor as early as it does without the merge.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..eager import eager_only
@@ -20,12 +20,15 @@ def _dtype_of(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
-def is_faster(x: Any, gate: nn.Module, up: nn.Module) -> bool:
+def has_several_rows(x: object) -> bool:
+    """One row is bound by reading the weights, so merging could only add its own overhead."""
+    is_plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested
+    return is_plain and isinstance(x, Tensor) and x.dim() > 1 and x.numel() > x.shape[-1]
+
+
+def is_faster(x: Tensor, gate: Any, up: Any) -> bool:
     """Whether `gated_linear` suits these operands, and does not lose to torch's own matmuls."""
-    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or not x.numel():
-        return False
     weight = gate.weight
-    assert isinstance(weight, Tensor)
     if not (x.is_cpu and weight.is_cpu and up.weight.is_cpu) or why_no_cpu_kernels():
         return False
     if x.shape[-1:] != weight.shape[1:] or torch.float64 in (x.dtype, weight.dtype):
@@ -84,13 +87,13 @@ class _Projection(torch.autograd.Function):
         (rows, weight), product = ctx.saved_tensors, ctx.product
         *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
         offsets = torch.tensor([0, len(dy)], device="cpu")
-        return (
-            None,
-            None,
-            product.kernels.matmul(dy, weight.T[None], offsets, dy.dtype) if wants_rows else None,
-            product.weight_gradient(dy, rows, offsets, weight[None])[0] if wants_weight else None,
-            dy.sum(0) if wants_bias else None,
+        dweight = (
+            product.weight_gradient(dy, rows, offsets, weight[None])[0] if wants_weight else None
         )
+        drows = (
+            product.kernels.matmul(dy, weight.T[None], offsets, dy.dtype) if wants_rows else None
+        )
+        return None, None, drows, dweight, dy.sum(0) if wants_bias else None
 
 
 class _Gating(torch.autograd.Function):

@@ -5,7 +5,7 @@
 // of threads or on the block sizes.
 #pragma once
 
-#include "panels.h"
+#include "direct.h"
 
 namespace moe {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
 constexpr Index kInt8BlockBytes = 64 << 10;
+constexpr Index kMaxStreamedRows = 6;
+constexpr Index kMinDirectDepth = 256;
 
 // An epilogue consumes finished sums, while they are in L1:
 //   void operator()(const Block&, Index row, float* sums)   may overwrite the block's sums
@@ -87,13 +89,17 @@ Block from_step(Block block, Index first_step, Index total_steps) {
 template <class Product>
 class GroupedProduct {
  public:
-  GroupedProduct(const Indexed& rows, const Weights& weights, const Groups& groups, int threads)
+  GroupedProduct(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
+                 bool fixed_order)
       : rows_(rows),
         operand_(rows.matrix, threads),
         weights_(weights),
         groups_(groups),
         threads_(threads),
-        steps_(divide_up(weights.depth, Product::kPerWord)) {}
+        steps_(divide_up(weights.depth, Product::kPerWord)),
+        streams_(kIsInt8<Product>
+                     ? weights.packed.words != nullptr
+                     : !fixed_order && !weights.transposed && weights.depth >= kMinDirectDepth) {}
 
   // Threads take blocks as they come free.
   template <class Epilogue>
@@ -145,21 +151,58 @@ class GroupedProduct {
       const GroupedProduct& p = product_;
       const auto row_at = [&](Index row) { return p.operand_.row(p.rows_.source(row)); };
       const Index* offsets = p.groups_.offsets + whole.expert;
-      for (Index step = 0; step < p.steps_;) {
-        const Block block = from_step<Product>(whole, step, p.steps_);
-        const Panels panels = panels_.fetch(block);
-        step += block.steps;
-        if (step < p.steps_) {
-          panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
-        } else if (next) {
-          panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
+      if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
+        return stream(row_at, offsets[0], offsets[1] - offsets[0], whole, epilogue);
+      const Index RB = getenv("RB") ? atoi(getenv("RB")) : 1 << 30;
+      const Index nr = offsets[1] - offsets[0], np = kIsInt8<Product> ? 1 : divide_up(nr, RB);
+      for (Index part = 0; part < np; ++part)
+        for (Index step = 0; step < p.steps_;) {
+          const Block block = from_step<Product>(whole, step, p.steps_);
+          const Panels panels = panels_.fetch(block);
+          step += block.steps;
+          if (step < p.steps_) {
+            panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
+          } else if (next) {
+            panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
+          }
+          sweeper_.sweep(row_at, offsets[0] + nr * part / np, offsets[0] + nr * (part + 1) / np,
+                         block, panels, p.steps_, epilogue);
         }
-        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue);
-      }
     }
 
    private:
+    // With few rows the time goes into reading the weights, so they are read once and in order.
+    template <class RowAt, class Epilogue>
+    void stream(RowAt row_at, Index first, Index count, Block block, const Epilogue& epilogue) {
+      constexpr Index kRows = Product::kTileRows;
+      float* const sums = streamed_.reserve(count * block.width);
+      typename Product::Row rows[kMaxStreamedRows] = {};
+      for (Index r = 0; r < count; ++r) rows[r] = row_at(first + r);
+      if constexpr (kIsInt8<Product>) {
+        block.steps = product_.steps_;
+        const Panels panels = panels_.fetch(block);
+        Prefetches none{};
+        for (Index column = 0; column < block.width; column += kPanelWidth) {
+          Tile tile{panels.words + column * block.steps,
+                    panels.scales + column,
+                    0,
+                    block.steps,
+                    sums + column,
+                    block.width};
+          multiply_rows<Product, true>(rows, smaller(kRows, count), tile, none);
+          for (Index r = kRows; r < count; r += kRows) {
+            tile.out += kRows * block.width;
+            multiply_rows<Product>(rows + r, smaller(kRows, count - r), tile, none);
+          }
+        }
+      } else {
+        multiply_directly<Product>(rows, count, product_.weights_, block, sums);
+      }
+      for (Index r = 0; r < count; ++r) epilogue(block, first + r, sums + r * block.width);
+    }
+
     const GroupedProduct& product_;
+    Buffer<float> streamed_;
     WeightPanels<Product> panels_;
     Sweeper<Product> sweeper_;
   };
@@ -189,17 +232,19 @@ class GroupedProduct {
   const Groups& groups_;
   const int threads_;
   const Index steps_;
+  const bool streams_;
 };
 
-// Calls use(product) with the product that the rows' dtype selects.
+// Calls use(product) with the product that the rows' dtype selects. With `fixed_order`, a floating
+// row's sums do not depend on how many rows its expert has.
 template <class Use>
 void with_product(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
-                  Use use) {
+                  Use use, bool fixed_order = false) {
   if (rows.matrix.dtype == Dtype::i8)
-    return use(GroupedProduct<Int8Product>(rows, weights, groups, threads));
+    return use(GroupedProduct<Int8Product>(rows, weights, groups, threads, fixed_order));
   if (rows.matrix.dtype == Dtype::bf16)
-    return use(GroupedProduct<Bf16Product>(rows, weights, groups, threads));
-  use(GroupedProduct<Fp32Product>(rows, weights, groups, threads));
+    return use(GroupedProduct<Bf16Product>(rows, weights, groups, threads, fixed_order));
+  use(GroupedProduct<Fp32Product>(rows, weights, groups, threads, fixed_order));
 }
 
 // The epilogue that writes sums to a matrix, or adds them to it.
@@ -221,9 +266,12 @@ struct StoreRows {
 
 void matmul(const Indexed& rows, const Weights& weights, const Groups& groups, const Matrix& out,
             int threads) {
-  with_product(rows, weights, groups, threads, [&](const auto& product) {
-    product.run(0, groups.experts, StoreRows{{out}, false});
-  });
+  // A token must choose the same experts in any batch, and a router's logits are a single group.
+  const bool fixed_order = groups.experts == 1;
+  with_product(
+      rows, weights, groups, threads,
+      [&](const auto& product) { product.run(0, groups.experts, StoreRows{{out}, false}); },
+      fixed_order);
 }
 
 void matmul_sum(const Matrix& rows, const Weights& weights, const Groups& groups,

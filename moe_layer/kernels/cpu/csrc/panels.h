@@ -88,6 +88,22 @@ void pack_down_rows(Dtype dtype, RowAt row_at, Index depth, Index count, const B
   }
 }
 
+// Consecutive outputs of one matrix.
+struct Run {
+  Matrix matrix;
+  Index first, count;
+};
+
+// The outputs behind up to `most` columns from `column` on: if gated, within half a band.
+Run run_at(const Weights& weights, Index expert, Index column, Index most) {
+  const Index width = weights.outputs >> weights.gated;
+  const Index unit = weights.gated ? column / kBand * kHalfBand + column % kHalfBand : column;
+  const Index count = larger(0, smaller(most, width - unit));
+  if (!weights.gated || !(column & kHalfBand)) return {weights.matrices[expert], unit, count};
+  if (weights.up_matrices) return {weights.up_matrices[expert], unit, count};
+  return {weights.matrices[expert], width + unit, count};
+}
+
 // One thread's source of weight panels.
 template <class Product>
 class WeightPanels {
@@ -112,7 +128,7 @@ class WeightPanels {
     }
     const Index most = weights_.gated ? kHalfBand : block.width;
     for (Index column = block.column; column < block.column + block.width; column += most) {
-      const Run run = run_at(block.expert, column, most);
+      const Run run = run_at(weights_, block.expert, column, most);
       if (weights_.transposed) {
         for (Index k = first; run.count && k < first + count; ++k)
           chunks.add(run.matrix, k, run.first, run.count);
@@ -129,7 +145,7 @@ class WeightPanels {
     const Index stride = padded_stride(block.steps);
     Word* rows = rows_.reserve(kLanes * stride);
     for (Index half = 0; half < block.width; half += kHalfBand) {
-      Run run = run_at(block.expert, block.column + half, kHalfBand);
+      Run run = run_at(weights_, block.expert, block.column + half, kHalfBand);
       Index first_value = block.first_step * Product::kPerWord;
       if (weights_.transposed) run = upright(run, std::exchange(first_value, 0), values_in(block));
       for (Index at = 0; at < smaller(kHalfBand, block.width - half); at += kLanes) {
@@ -142,22 +158,6 @@ class WeightPanels {
   }
 
  private:
-  // Consecutive outputs of one matrix.
-  struct Run {
-    Matrix matrix;
-    Index first, count;
-  };
-
-  // The outputs behind up to `most` columns from `column` on: if gated, within half a band.
-  Run run_at(Index expert, Index column, Index most) const {
-    const Index width = weights_.outputs >> weights_.gated;
-    const Index unit = weights_.gated ? column / kBand * kHalfBand + column % kHalfBand : column;
-    const Index count = larger(0, smaller(most, width - unit));
-    if (!weights_.gated || !(column & kHalfBand)) return {weights_.matrices[expert], unit, count};
-    if (weights_.up_matrices) return {weights_.up_matrices[expert], unit, count};
-    return {weights_.matrices[expert], width + unit, count};
-  }
-
   Panels stored(const Block& block) const {
     const Index column = block.expert * weights_.columns() + block.column;
     return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};

@@ -29,6 +29,15 @@ struct Chunks : std::vector<Chunk> {
   }
 };
 
+// For memory that is read straight through: asks for the `bytes` that lie a little beyond `at`.
+MOE_INLINE void prefetch_stream(const void* at, Index bytes) {
+  constexpr Index kDistance = 1280;
+  const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + kDistance;
+  MOE_UNROLL for (Index line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+  }
+}
+
 // What tiles work through: one chunk every `interval` turns.
 struct Prefetches {
   const Chunk *next, *end;

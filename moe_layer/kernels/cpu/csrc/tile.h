@@ -108,7 +108,7 @@ MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const
 }
 #endif
 
-template <class Product, int kRows>
+template <class Product, int kRows, bool kStreams>
 MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
                                 Prefetches& prefetches) {
   typename Product::Sums sums[kRows][kTileVectors];
@@ -134,6 +134,8 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
       pause = smaller(pause, at + prefetches.interval * kWordsPerTurn<Product>);
     }
     do {
+      if constexpr (kStreams)
+        prefetch_stream(panel, kStepsPerTurn<Product> * kPanelWidth * sizeof(Word));
       take_turn(Product{}, sums, panel, words, at);
       panel += kStepsPerTurn<Product> * kPanelWidth;
     } while ((at += kWordsPerTurn<Product>) < pause);
@@ -162,11 +164,12 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
   }
 }
 
-template <class Product, int kRows = Product::kTileRows>
+template <class Product, bool kStreams = false, int kRows = Product::kTileRows>
 MOE_INLINE void multiply_rows(const typename Product::Row* rows, Index count, const Tile& tile,
                               Prefetches& prefetches) {
-  if (count == kRows) return multiply_tile<Product, kRows>(rows, tile, prefetches);
-  if constexpr (kRows > 1) multiply_rows<Product, kRows - 1>(rows, count, tile, prefetches);
+  if (count == kRows) return multiply_tile<Product, kRows, kStreams>(rows, tile, prefetches);
+  if constexpr (kRows > 1)
+    multiply_rows<Product, kStreams, kRows - 1>(rows, count, tile, prefetches);
 }
 
 }  // namespace
