@@ -112,9 +112,12 @@ class Tensors:
         self.sizes |= found
 
 
-def ids_in_range(name: str, ids: Tensor, limit: int | None) -> None:
-    """In [0, limit), or -1."""
-    if ids.numel():
+def ids_in_range(name: str, ids: Tensor, limit: int | None, on_device: bool = False) -> None:
+    """In [0, limit), or -1. `on_device` makes it an assertion that the host does not wait for."""
+    if on_device and limit is not None:
+        message = f"{name} must be in [0, {limit}), or -1 for an unused slot"
+        torch._assert_async(((ids >= -1) & (ids < limit)).all(), message)
+    elif ids.numel():
         low, high = map(int, torch.aminmax(ids))
         if low < -1 or (limit is not None and high >= limit):
             expected = "at least 0" if limit is None else f"in [0, {limit})"

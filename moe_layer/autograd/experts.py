@@ -192,7 +192,7 @@ class ExpertsBackward:
             if dprobs_TK is not None:
                 if weights.down_bias is not None:
                     dprobs += recipe.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
-                dprobs_TK.view(-1)[routes.order] = dprobs
+                routes.put(dprobs_TK, dprobs)
         else:
             dz, hidden = None, (recipe.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
 

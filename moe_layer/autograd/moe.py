@@ -43,7 +43,9 @@ class Call:
     def sort(self, expert_ids: Tensor, local_experts: int) -> Routes:
         """The routes to this rank's experts."""
         first = self.transport.rank * local_experts
-        return Routes.sort(expert_ids - first if first else expert_ids, local_experts)
+        # Across ranks most slots are for other ranks' experts, and the host reads counts anyway.
+        spare = self.transport.size == 1 and self.recipe.kernels.takes_spare_rows
+        return Routes.sort(expert_ids - first if first else expert_ids, local_experts, spare)
 
     def run(self, trip: RoundTrip, work: schedules.Work) -> None:
         (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)

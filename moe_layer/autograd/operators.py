@@ -172,9 +172,9 @@ def _prepare(
         rest[_WEIGHTS:][:_PACKS],
         Settings(*rest[_WEIGHTS + _PACKS :]),
     )
-    checks.ids_in_range("expert_ids", expert_ids, s.local_experts)
     activation = Activation(s.curve, s.gated, s.clamp, s.offset)
     kernels = select(s.backend, x.device, x.dtype)
+    checks.ids_in_range("expert_ids", expert_ids, s.local_experts, kernels.takes_spare_rows)
     if s.layout:
         z_size, hidden_size = activation.projections * s.expert_size, x.shape[1]
         for index, size in enumerate([(z_size, hidden_size), (hidden_size, s.expert_size)]):

@@ -122,9 +122,11 @@ def _run_eagerly(
     precision, strategy, backend, activation, rotate, recompute, workspace_bytes = options
     with sharing_faults(transport):
         x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
-        checks.ids_in_range("expert_ids", expert_ids, sizes["local_experts"] * transport.size)
         dtype = x.dtype
         kernels = select(backend, x.device, dtype)
+        on_device = transport.size == 1 and kernels.takes_spare_rows
+        num_experts = sizes["local_experts"] * transport.size
+        checks.ids_in_range("expert_ids", expert_ids, num_experts, on_device)
         recipe = Recipe(kernels, dtype, activation, precision == "int8", rotate, recompute)
 
     settings = {

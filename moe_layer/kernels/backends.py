@@ -4,15 +4,16 @@ import importlib
 import os
 import warnings
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from .protocol import Kernels
 from .reference import ReferenceKernels
 
-Backend = Literal["auto", "reference", "cpu"]
+Backend = Literal["auto", "reference", "cpu", "triton", "ascend"]
 ISA_VARIABLE = "MOE_LAYER_CPU_ISA"
+_BACKEND_OF_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "ascend"}
 
 
 @cache
@@ -42,19 +43,35 @@ def _warn_once(obstacle: str) -> None:
     warnings.warn(f"moe_layer is using its slow reference back end: {obstacle}", stacklevel=1)
 
 
+def _accelerator(name: str) -> Any:
+    """The package of an accelerator's back end. Importing it imports no vendor library. It has:
+
+    why_not(device) -> str | None: what keeps the back end from running on that device.
+    kernels_for(device) -> Kernels
+    """
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def why_not(backend: str, device: torch.device) -> str | None:
+    """What keeps a back end other than "reference" from running on a device."""
+    if backend != "cpu":
+        return _accelerator(backend).why_not(device)
+    return why_no_cpu_kernels() if device.type == "cpu" else f"the tensors are on {device}"
+
+
 def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernels:
     """A back end asked for by name raises if it cannot run; "auto" falls back, and warns once."""
     if backend == "reference":
         return ReferenceKernels()
-    if device.type == "cpu":
-        obstacle = why_no_cpu_kernels()
-    else:
-        obstacle = f"there are no native kernels for device {device.type!r}"
-    if obstacle is None:
+    name = _BACKEND_OF_DEVICE.get(device.type) if backend == "auto" else backend
+    obstacle = why_not(name, device) if name else f"there are no kernels for device {device.type!r}"
+    if name and obstacle is None:
         # float64 is for checking, and there torch's own matmuls are as good as any.
         if dtype == torch.float64:
             return ReferenceKernels()
-        return _cpu_kernels(os.environ.get(ISA_VARIABLE))
+        if name == "cpu":
+            return _cpu_kernels(os.environ.get(ISA_VARIABLE))
+        return _accelerator(name).kernels_for(device)
     if backend != "auto":
         raise RuntimeError(f"backend={backend!r} cannot run: {obstacle}")
     _warn_once(obstacle)

@@ -40,6 +40,11 @@ class Kernels(Protocol):
     def description(self) -> str:
         """The back end's name, and its instruction set if it has a choice."""
 
+    @property
+    def takes_spare_rows(self) -> bool:
+        """Whether there may be more sorted rows than offsets[-1], so that the host need not know
+        that number. Spare rows are never read. Results have them too, and they may hold anything."""
+
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""
 

@@ -58,6 +58,7 @@ def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | Non
 
 class ReferenceKernels:
     description = "reference"
+    takes_spare_rows = False
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

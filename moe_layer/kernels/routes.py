@@ -10,7 +10,8 @@ from torch import Tensor
 class Routes:
     """Row r is the route in flat slot order[r] of a [num_tokens, top_k] table.
 
-    Rows go by expert, then by slot. Expert e owns rows offsets[e] to offsets[e + 1].
+    Rows go by expert, then by slot. Expert e owns rows offsets[e] to offsets[e + 1]. Any rows
+    from offsets[-1] on are spare: they stand for the unused slots.
     """
 
     order: Tensor  # [R] int64
@@ -19,14 +20,16 @@ class Routes:
     top_k: int
 
     @staticmethod
-    def sort(expert_ids: Tensor, num_experts: int) -> "Routes":
-        """Slots whose id is outside [0, num_experts) get no row."""
+    def sort(expert_ids: Tensor, num_experts: int, spare: bool = False) -> "Routes":
+        """Slots whose id is outside [0, num_experts) get no row, or with `spare` a spare one."""
         ids = expert_ids.flatten()
         sorted_ids, order = ids.where(ids >= 0, num_experts).sort(stable=True)
         experts = torch.arange(num_experts + 1, dtype=ids.dtype, device=ids.device)
         offsets = torch.searchsorted(sorted_ids, experts)
         num_tokens, top_k = expert_ids.shape
-        return Routes(order[: int(offsets[-1])].clone(), offsets, num_tokens, top_k)
+        return Routes(
+            order if spare else order[: int(offsets[-1])].clone(), offsets, num_tokens, top_k
+        )
 
     def __len__(self) -> int:
         return len(self.order)
@@ -53,9 +56,17 @@ class Routes:
     @property
     def slots(self) -> Tensor:
         """[num_tokens, top_k]: each slot's row, or -1."""
-        rows = torch.arange(len(self), device=self.order.device)
+        rows = self._unless_spare(torch.arange(len(self), device=self.order.device), -1)
         slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(0, self.order, rows)
         return slots.view(self.num_tokens, self.top_k)
+
+    def _unless_spare(self, values_R: Tensor, otherwise: int) -> Tensor:
+        rows = torch.arange(len(self), device=self.order.device)
+        return values_R.where(rows < self.offsets[-1], otherwise)
+
+    def put(self, table: Tensor, values_R: Tensor) -> None:
+        """The reverse of `pick`. Spare rows put zeros."""
+        table.view(-1).scatter_(0, self.order, self._unless_spare(values_R, 0))
 
     def pick(self, table: Tensor) -> Tensor:
         """[R]: each row's entry of a [num_tokens, top_k] table."""

@@ -94,6 +94,8 @@ def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
 class CpuKernels:
     """For float32, bfloat16 and float16 tensors."""
 
+    takes_spare_rows = False
+
     def __init__(self, instruction_set: str) -> None:
         self._native = _native.instruction_sets()[instruction_sets().index(instruction_set)]
         self.description = f"cpu ({instruction_set})"
