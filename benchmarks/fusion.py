@@ -18,7 +18,16 @@ from moe_layer import MoEConfig, MoELayer, comm
 from moe_layer.functional import grouped_matmul, moe, token_permute, token_unpermute
 
 from .candidates import DTYPES, usable_peer_dtypes
-from .measure import STEP, conditions, interleave, keep_freed_memory, median, peak_bytes, return_freed_memory, timed
+from .measure import (
+    STEP,
+    conditions,
+    interleave,
+    keep_freed_memory,
+    median,
+    peak_bytes,
+    return_freed_memory,
+    timed,
+)
 from .workload import SHAPES, Shape, make_workload
 
 Runs = dict[str, Callable[[], Tensor]]  # the first is the baseline

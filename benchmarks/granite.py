@@ -83,8 +83,8 @@ def inference(text: Tensor, usable: Mapping[str, torch.dtype], rounds: int) -> N
         """A token at a time with a cache, as `generate` does, but all candidates get the same."""
         cache, nats = None, []
         for at in range(NEW_TOKENS):
-            out = model(text[:, at : at + 1], past_key_values=cache, use_cache=True)
-            cache = out.past_key_values
+            out = model(text[:, at : at + 1], cache=cache, use_cache=True)
+            cache = out.cache
             nats.append(-out.logits[0, 0].float().log_softmax(0)[text[0, at + 1]])
         return torch.stack(nats).mean()
 

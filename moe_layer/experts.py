@@ -76,6 +76,8 @@ class _FeedForward(nn.Module):
         shared: Callable[[], Tensor] | None = None,
     ) -> Tensor:
         holder = self._holder()
+        if (y := holder.infer(x, expert_ids, probs)) is not None:
+            return y if shared is None else y + shared().to(y.dtype)
         return run_experts(
             holder.transport, holder.options, x, expert_ids, probs, holder.weights(), shared
         )

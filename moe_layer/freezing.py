@@ -1,7 +1,7 @@
 """Packing experts' weights in int8 once, for inference or under adapters."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from . import checks
 from .eager import eager_only
 from .holder import PACK, Holder, holder_of, holders_in, local, refuse_bypass
 from .kernels import PackedWeights, select
+
+_FEW_ROUTES = 1024
 
 
 def freeze(model: nn.Module, *, release: bool = False) -> None:
@@ -82,26 +84,28 @@ class _Stamp(NamedTuple):
 
     source: Tensor  # held, so that its address cannot go to another tensor
     version: int
-    # Writes through `.data` change no version. Where it is cheap to look, these values show them.
-    sample: Tensor | None
+    # Writes through `.data` change no version. Where it is cheap to look, a few values show them.
+    watched: Tensor | None
+    seen: Tensor | None
 
     @staticmethod
     def of(weight: Tensor) -> "_Stamp":
-        version = 0 if weight.is_inference() else weight._version
-        weight = weight.detach()
-        return _Stamp(weight, version, weight[..., -1, :8].clone() if weight.is_cpu else None)
+        version, source = 0 if weight.is_inference() else weight._version, weight.detach()
+        watched = source[..., -1, :8] if source.is_cpu else None
+        return _Stamp(source, version, watched, None if watched is None else watched.clone())
 
     def fits(self, weight: Tensor) -> bool:
         return (
             weight.data_ptr() == self.source.data_ptr()
             and (weight.is_inference() or weight._version == self.version)
-            and (self.sample is None or torch.equal(weight[..., -1, :8], self.sample))
+            and (self.watched is None or self.seen is None or self.watched.equal(self.seen))
         )
 
 
 @torch.library.custom_op("moe_layer::is_fresh", mutates_args=())
-def _is_fresh(weight: Tensor, source: Tensor, version: Tensor, sample: Tensor | None) -> Tensor:
-    return torch.tensor(_Stamp(source, int(version), sample).fits(weight), device="cpu")
+def _is_fresh(weight: Tensor, source: Tensor, version: Tensor, seen: Tensor | None) -> Tensor:
+    stamp = _Stamp.of(source)._replace(version=int(version), seen=seen)
+    return torch.tensor(stamp.fits(weight), device="cpu")
 
 
 @_is_fresh.register_fake
@@ -164,7 +168,7 @@ class Int8Pack(nn.Module):
             return []
         if torch.compiler.is_compiling() and self._packs:
             return [
-                replace(pack, fresh=_is_fresh(w, s.source, version, s.sample))
+                replace(pack, fresh=_is_fresh(w, s.source, version, s.seen))
                 for pack, w, s, version in zip(
                     self._packs, weights, self._stamps, self._versions, strict=True
                 )
@@ -172,6 +176,31 @@ class Int8Pack(nn.Module):
         if not (self._suits(holder) and all(map(_Stamp.fits, self._stamps, weights))):
             self.renew(holder)
         return self._packs
+
+    def infer(self, holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
+        """The output by the shortest way, for a few tokens that need no gradients; or else None.
+        Whatever is unusual is left to the general way, which also has the right error for it."""
+        module = holder.module
+        if (
+            torch.compiler.is_compiling()
+            or holder.transport.size > 1
+            or any(type(tensor) is not Tensor for tensor in (x, expert_ids, probs))
+            or (torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad))
+            or torch.is_autocast_enabled("cpu")
+            or not (x.is_cpu and 0 < expert_ids.numel() <= _FEW_ROUTES)
+            or any(
+                name not in holder.names for name, p in module._parameters.items() if p is not None
+            )
+        ):
+            return None
+        packs = self.read(holder)
+        if not packs or packs[0].dtype != x.dtype:
+            return None
+        kernels = select(holder.options.backend, x.device, x.dtype)
+        with suppress(TypeError, ValueError, BufferError):
+            if hasattr(kernels, "infer"):
+                return kernels.infer(x, expert_ids, probs, packs, holder.options.activation)
+        return None
 
     def _frozen_weights(self, holder: Holder) -> list[Tensor]:
         """None if they are being trained after all, or are computed afresh for each call."""

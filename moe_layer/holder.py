@@ -41,7 +41,7 @@ class Holder(NamedTuple):
     def weights(self) -> ExpertWeights:
         """Reads each attribute once, since a parametrization computes it anew each time."""
         module = self.module
-        pack = getattr(module, PACK, None)
+        pack = module._modules.get(PACK)
         packs = [] if pack is None else pack.read(self)
         found: list[Any] = [*packs] or [self.upright(getattr(module, name)) for name in self.names]
         for name in self.names:
@@ -53,9 +53,14 @@ class Holder(NamedTuple):
             found += gate_up_a * scale, gate_up_b, down_a * scale, down_b
         return ExpertWeights(*found)
 
+    def infer(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
+        """The experts' output, if a pack has a short way to it."""
+        pack = self.module._modules.get(PACK)
+        return None if pack is None else pack.infer(self, x, expert_ids, probs)
+
     @property
     def under_fsdp(self) -> bool:
-        return getattr(self.module, "_is_fsdp_managed_module", False)
+        return "_is_fsdp_managed_module" in self.module.__dict__
 
 
 # Integrations add the functions that recognise their libraries' modules.

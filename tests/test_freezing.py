@@ -201,3 +201,36 @@ def test_frozen_experts_under_every_strategy():
     for strategy in ("alltoall", "mc2", "fused"):
         got = trained_results(frozen(True, group=world(), strategy=strategy))
         assert_within(got, trained_results(frozen(True)), 1e-5)
+
+
+@either_way
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+def test_the_short_way_for_few_tokens_gives_the_same_bits(isa, monkeypatch, release, dtype, tokens):
+    finished, real = [], CpuKernels.infer
+    monkeypatch.setattr(CpuKernels, "infer", lambda *a: (real(*a), finished.append(1))[0])
+    plain, layer = (make(bias=False, activation="geglu").to(dtype) for _ in range(2))
+    moe_layer.freeze(layer, release=release)
+    x, mask = X[:tokens].to(dtype), torch.arange(tokens) != 3
+    with torch.no_grad():
+        assert torch.equal(layer(x, mask), plain(x, mask))
+    assert finished
+
+    ids, probs = torch.randint(4, (tokens, 3)), torch.rand(tokens, 3)
+    for routing in (
+        (ids, probs.bfloat16()),
+        (ids.int(), probs),
+        (ids[:, ::2], probs[:, ::2].half()),
+    ):
+        assert torch.equal(layer.experts(x, *routing), plain.experts(x, *routing))
+    with pytest.raises(ValueError, match=r"expert_ids must be in \[0, 4\)"):
+        layer.experts(x, ids + 4, probs)
+    with pytest.raises(ValueError, match="x must have shape"):
+        layer.experts(x[:, :5], ids, probs)
+
+    layer.load_state_dict(make(1, bias=False).state_dict())
+    plain.load_state_dict(make(1, bias=False).state_dict())
+    assert torch.equal(layer.experts(x, ids, probs), plain.experts(x, ids, probs))
+    moe_layer.add_lora(layer, 2)[1].data.fill_(1)
+    with torch.no_grad():
+        assert error(layer.experts(x, ids, probs), plain.experts(x, ids, probs)) > 0.1

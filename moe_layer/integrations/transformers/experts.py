@@ -78,8 +78,13 @@ def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """transformers marks a slot whose expert is on another rank with an id past the last."""
+    holder = holder_of_experts(module)
+    if holder.options.activation is not _UNFUSED:
+        y = holder.infer(hidden_states, top_k_index, top_k_weights)
+        if y is not None:
+            return y
     expert_ids = top_k_index.where(top_k_index < module.num_experts, -1)
-    return run(holder_of_experts(module), hidden_states, expert_ids, top_k_weights)
+    return run(holder, hidden_states, expert_ids, top_k_weights)
 
 
 def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 import importlib
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -68,14 +70,26 @@ def _floating(weights: Stack, gated: bool, rotate: bool) -> Any:
 
 
 def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
-    if not isinstance(weights, PackedWeights):
-        return _floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
-    outputs, depth = weights.shape[:0:-1] if weights.transposed else weights.shape[1:]
-    storage = to_dlpack(weights.values), to_dlpack(weights.scales)
-    rotation = _rotation(weights.rotated and weights.transposed, depth)
-    return _native.Weights(*storage, outputs, depth, weights.transposed, weights.gated, rotation)
+    if isinstance(weights, PackedWeights):
+        return _packed(weights)
+    return _floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
 
 
+_native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()
+
+
+def _packed(pack: PackedWeights) -> Any:
+    if (native := _native_packs.get(pack)) is None:
+        outputs, depth = pack.shape[:0:-1] if pack.transposed else pack.shape[1:]
+        storage, rotation = (pack.values, pack.scales), _rotation(pack.rotated, depth)
+        native = _native.Weights(
+            *_handed(storage), outputs, depth, pack.transposed, pack.gated, rotation
+        )
+        _native_packs[pack] = native
+    return native
+
+
+@lru_cache(maxsize=64)
 def _activation(activation: Activation) -> Any:
     clamp = math.inf if activation.clamp is None else activation.clamp
     curve = _native.Function[activation.curve]
@@ -215,6 +229,23 @@ class CpuKernels:
             z,
         )
         return hidden, z
+
+    def infer(
+        self,
+        x_TH: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        packs: Sequence[PackedWeights],
+        activation: Activation,
+    ) -> Tensor:
+        """One rank's whole forward pass with packed weights. It is not part of the protocol. It
+        raises TypeError or ValueError for ids that are not contiguous int64, and for bad input."""
+        sums = torch.empty(x_TH.shape, dtype=torch.float32, device="cpu")
+        arrays = map(to_dlpack, (x_TH, expert_ids, probs))
+        weights = map(_packed, packs)
+        threads = torch.get_num_threads()
+        self._native.infer(*arrays, *weights, _activation(activation), to_dlpack(sums), threads)
+        return sums.to(x_TH.dtype)
 
     def gated_linear(
         self,

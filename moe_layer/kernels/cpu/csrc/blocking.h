@@ -13,6 +13,7 @@ namespace {
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
 constexpr Index kInt8BlockBytes = 64 << 10;
+constexpr Index kMaxFloatRows = 1024;  // whose partial sums are kept between ranges of steps
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMinDirectDepth = 256;
 
@@ -153,20 +154,20 @@ class GroupedProduct {
       const Index* offsets = p.groups_.offsets + whole.expert;
       if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
         return stream(row_at, offsets[0], offsets[1] - offsets[0], whole, epilogue);
-      const Index RB = getenv("RB") ? atoi(getenv("RB")) : 1 << 30;
-      const Index nr = offsets[1] - offsets[0], np = kIsInt8<Product> ? 1 : divide_up(nr, RB);
-      for (Index part = 0; part < np; ++part)
+      const Index rows = offsets[1] - offsets[0];
+      const Index parts = kIsInt8<Product> ? 1 : divide_up(rows, kMaxFloatRows);
+      for (Index part = 0; part < parts; ++part)
         for (Index step = 0; step < p.steps_;) {
           const Block block = from_step<Product>(whole, step, p.steps_);
           const Panels panels = panels_.fetch(block);
           step += block.steps;
-          if (step < p.steps_) {
-            panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
+          if (step < p.steps_ || part + 1 < parts) {
+            panels_.list(from_step<Product>(whole, step % p.steps_, p.steps_), sweeper_.upcoming);
           } else if (next) {
             panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
           }
-          sweeper_.sweep(row_at, offsets[0] + nr * part / np, offsets[0] + nr * (part + 1) / np,
-                         block, panels, p.steps_, epilogue);
+          sweeper_.sweep(row_at, offsets[0] + rows * part / parts,
+                         offsets[0] + rows * (part + 1) / parts, block, panels, p.steps_, epilogue);
         }
     }
 

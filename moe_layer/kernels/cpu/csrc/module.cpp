@@ -8,6 +8,11 @@
 #include <vector>
 
 #include "arguments.h"
+#include "infer.h"
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace moe {
 namespace {
@@ -69,6 +74,17 @@ void sum_rows(const InstructionSet& set, const Array& rows, const Array& slots,
   set.kernels->sum_rows(from, sources, weights, slots.shape(1), to, threads);
 }
 
+// Packs are read straight through, and small pages would cost a tenth of that speed.
+void prefer_huge_pages([[maybe_unused]] const Array& array) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(array.data());
+  const std::uintptr_t first = (start + kPage - 1) / kPage * kPage;
+  const std::uintptr_t last = (start + array.nbytes()) / kPage * kPage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 void pack(const InstructionSet& set, const WeightsArgument& weights, const Array& words,
           const Array& scales, int threads) {
   const Weights& from = weights.view;
@@ -76,6 +92,7 @@ void pack(const InstructionSet& set, const WeightsArgument& weights, const Array
   require(from.matrices && Index(words.shape(0)) == from.experts, "weights",
           "be floating, with storage for each expert");
   Released released;
+  prefer_huge_pages(words);
   set.kernels->pack(from, out, threads);
 }
 
@@ -119,6 +136,27 @@ void gate_up(const InstructionSet& set, const RowsArgument& x, const Array& toke
   Released released;
   set.kernels->gate_up(left, right, bias ? &biases : nullptr, term ? &terms : nullptr, groups,
                        row_probs, activation, signs, result, z ? &kept : nullptr, threads);
+}
+
+void infer_packed(const InstructionSet& set, const Array& x, const Array& expert_ids,
+                  const Array& probs, const WeightsArgument& gate_up, const WeightsArgument& down,
+                  const Activation& activation, const Array& sums, int threads) {
+  const Matrix rows = floats_of(x, "x"), weights = floats_of(probs, "probs");
+  require(expert_ids.ndim() == 2 && weights.dtype != Dtype::f16, "the routing",
+          "be two matrices, in int64 and in float32 or bfloat16");
+  shaped(shaped(weights, expert_ids.shape(0), expert_ids.shape(1), "probs"), rows.rows,
+         weights.columns, "probs");
+  const Groups all{nullptr, gate_up.view.experts};
+  const Routing routing{indices(expert_ids, expert_ids.size(), -1, all.experts, "expert_ids"),
+                        weights};
+  const Weights& first =
+      gate_up.against(*set.kernels, {nullptr, Dtype::i8, 0, rows.columns}, all, activation.gated);
+  const Weights& second = down.against(
+      *set.kernels, {nullptr, Dtype::i8, 0, first.outputs >> activation.gated}, all, false);
+  elements<float>(sums, rows.rows * second.outputs, "sums");
+  const Matrix result = shaped(floats_of(sums, "sums"), rows.rows, second.outputs, "sums");
+  Released released;
+  infer(*set.kernels, rows, routing, first, second, activation, result, threads);
 }
 
 void down_backward(const InstructionSet& set, const Array& dy, const Array& tokens,
@@ -211,6 +249,7 @@ NB_MODULE(_native, module) {
       .def("down_backward", down_backward, "dy"_a, "tokens"_a, "weights"_a, "term"_a.none(),
            "offsets"_a, "probs"_a, "activation"_a, "z"_a, "dz"_a, "hidden"_a, "dprobs"_a,
            "threads"_a)
+      .def("infer", infer_packed)
       .def("weight_gradient", weight_gradient);
 
   module.def("banded_columns", banded_columns);
