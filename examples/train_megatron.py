@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from command_line import positive, stop_if_any_failed
-from train import CONTEXT, SEQUENCES_PER_RANK, prepare
 from tqdm import tqdm
+from train import CONTEXT, SEQUENCES_PER_RANK, prepare
 
 from moe_layer import comm
 

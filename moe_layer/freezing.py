@@ -205,7 +205,8 @@ class Int8Pack(nn.Module):
     def _frozen_weights(self, holder: Holder) -> list[Tensor]:
         """None if they are being trained after all, or are computed afresh for each call."""
         found = [holder.module._parameters.get(name) for name in holder.names]
-        if holder.under_fsdp or any(w is None or w.requires_grad for w in found):
+        gathered = holder.under_fsdp and not self._release
+        if gathered or any(w is None or w.requires_grad for w in found):
             self._packs, self._stamps = [], []
             return []
         return [local(weight) for weight in found] if holder.options.precision == "int8" else []

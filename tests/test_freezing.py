@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from support.models import Model, backward, gradients, whole, wrap
 from support.oracle import (
     INT8_LIMIT,
     assert_same_bits,
@@ -16,7 +17,7 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 import moe_layer
-from moe_layer import MoELayer
+from moe_layer import MoELayer, checkpoint, comm
 from moe_layer.kernels.backends import ISA_VARIABLE
 from moe_layer.kernels.cpu.kernels import CpuKernels
 
@@ -148,6 +149,7 @@ def test_other_changes_leave_no_stale_pack(change):
     assert torch.equal(layer(X), plain(X))
 
 
+@pytest.mark.filterwarnings("ignore:moe_layer is using its slow reference")
 @either_way
 def test_a_frozen_layer_can_be_copied_pickled_and_cast(release):
     layer, file = frozen(release), io.BytesIO()
@@ -165,7 +167,7 @@ def test_a_frozen_layer_can_be_copied_pickled_and_cast(release):
     wanted = layer.experts(X, ids, probs)
     assert error(layer.bfloat16().experts(X.bfloat16(), ids, probs), wanted) < INT8_LIMIT
     assert layer.state_dict()["experts.down_proj"].dtype == torch.bfloat16
-    assert layer.to("meta").experts.gate_up_proj_bias.is_meta
+    assert layer.to("meta").state_dict()["experts.down_proj"].is_meta
 
 
 @either_way
@@ -234,3 +236,30 @@ def test_the_short_way_for_few_tokens_gives_the_same_bits(isa, monkeypatch, rele
     moe_layer.add_lora(layer, 2)[1].data.fill_(1)
     with torch.no_grad():
         assert error(layer.experts(x, ids, probs), plain.experts(x, ids, probs)) > 0.1
+
+
+@on_ranks(2)
+def test_adapters_over_released_experts_train_under_wrappers_and_resume_alone(tmp_path):
+    ranks, batches = comm.init(device="cpu"), torch.randn(2, 16, 16)
+
+    def adapted(group=None, seed=0):
+        model = Model(group, seed, precision="int8")
+        moe_layer.freeze(model, release=True)
+        for factor in moe_layer.add_lora(model, 2)[1::2]:
+            factor.data.fill_(0.1)
+        return model
+
+    alone = adapted()
+    backward(alone, batches)
+    for wrapper in ("ddp", "fsdp"):
+        model = wrap(adapted(ranks.expert_group), wrapper, ranks)
+        backward(model, batches, ranks, wrapper)
+        # Sums in another order move a few values across an int8 step.
+        assert_within(whole(gradients(model), ranks.expert_group), gradients(alone), 0.01)
+
+        checkpoint.save(tmp_path, model)
+        checkpoint.load(tmp_path, model)
+        assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+        resumed = adapted(seed=1)
+        checkpoint.load(tmp_path, resumed)
+        assert_within(resumed.state_dict(), alone.state_dict(), 0.01)

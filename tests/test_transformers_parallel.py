@@ -1,5 +1,6 @@
 """transformers' expert parallelism on real processes, against one process."""
 
+import itertools
 import weakref
 
 import pytest
@@ -26,10 +27,10 @@ def saved(tmp_path_factory):
     return folder
 
 
-def load(folder, implementation, ep_implementation="moe_layer", **layout):
+def load(folder, implementation, ep_implementation="moe_layer", dtype="auto", **layout):
     config = DistributedConfig(ep_implementation=ep_implementation, **layout) if layout else None
     return AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation=implementation, distributed_config=config
+        folder, experts_implementation=implementation, distributed_config=config, dtype=dtype
     ).train()
 
 
@@ -54,7 +55,9 @@ def assert_trains_like_one_process(folder, implementation, **layout):
         layout.get("fsdp_size", 1),
         dist.get_rank() // layout.get("tp_size", 1),
     )
-    assert_within(got, two_steps(load(folder, "eager")), FP32_LIMIT)
+    assert_within(
+        got, two_steps(load(folder, "eager", dtype=layout.get("dtype", "auto"))), FP32_LIMIT
+    )
 
 
 @pytest.mark.parametrize("layout", [SHARED_BATCH, {"fsdp_size": 2, "ep_size": 2}], ids=str)
@@ -68,8 +71,12 @@ def test_gradients_and_norm_equal_one_processs(saved, layout):
 
 @on_ranks(4)
 def test_with_expert_replicas_and_tensor_parallelism(saved):
-    for layout in ({"fsdp_size": 4, "ep_size": 2}, {"fsdp_size": 2, "tp_size": 2, "ep_size": 4}):
-        assert_trains_like_one_process(saved / "GraniteMoe", "moe_layer_float", **layout)
+    """FSDP reduces fp64, like fp16, in another way than fp32 and bf16."""
+    layouts = {"fsdp_size": 4, "ep_size": 2}, {"fsdp_size": 2, "tp_size": 2, "ep_size": 4}
+    for layout, dtype in itertools.product(layouts, ("float32", "float64")):
+        assert_trains_like_one_process(
+            saved / "GraniteMoe", "moe_layer_float", dtype=dtype, **layout
+        )
 
 
 @on_ranks(2)

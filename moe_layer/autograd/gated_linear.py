@@ -14,6 +14,7 @@ from ..eager import eager_only
 from ..kernels import Activation, select
 from ..kernels.backends import why_no_cpu_kernels
 from .grouped_matmul import Product
+from .split import without_autocast
 
 
 def _dtype_of(x: Tensor) -> torch.dtype:
@@ -60,7 +61,7 @@ def gated_linear(x: Tensor, gate: Any, up: Any, activation: Activation) -> Tenso
             _Projection.apply(product, [half], rows, linear.weight, linear.bias)
             for half, linear in zip(z.chunk(2, dim=1), (gate, up), strict=True)
         ]
-        hidden = _Gating.apply(activation, [hidden], *halves)
+        hidden = _Gating.apply(kernels, activation, [hidden], *halves)
     return hidden.view(*x.shape[:-1], -1)
 
 
@@ -86,13 +87,17 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), product = ctx.saved_tensors, ctx.product
         *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
-        offsets = torch.tensor([0, len(dy)], device="cpu")
-        dweight = (
-            product.weight_gradient(dy, rows, offsets, weight[None])[0] if wants_weight else None
-        )
-        drows = (
-            product.kernels.matmul(dy, weight.T[None], offsets, dy.dtype) if wants_rows else None
-        )
+        dweight = drows = None
+        if dy.dtype == weight.dtype == torch.float32:  # where torch's matmul is as fast as any
+            with without_autocast(dy):
+                dweight = dy.T @ rows if wants_weight else None
+                drows = dy @ weight if wants_rows else None
+        else:
+            offsets, weights = torch.tensor([0, len(dy)], device="cpu"), weight[None]
+            if wants_weight:
+                dweight = product.weight_gradient(dy, rows, offsets, weights)[0]
+            if wants_rows:
+                drows = product.kernels.matmul(dy, weights.mT, offsets, dy.dtype)
         return None, None, drows, dweight, dy.sum(0) if wants_bias else None
 
 
@@ -101,13 +106,20 @@ class _Gating(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, activation: Activation, known: list[Tensor], gate: Tensor, up: Tensor
+        ctx: Any,
+        kernels: Any,
+        activation: Activation,
+        known: list[Tensor],
+        gate: Tensor,
+        up: Tensor,
     ) -> Tensor:
-        ctx.activation = activation
+        ctx.kernels, ctx.activation = kernels, activation
         ctx.save_for_backward(gate, up)
         return known[0].detach()
 
     @staticmethod
+    @eager_only
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.activation.split_backward(*ctx.saved_tensors, gradient)
+        dgate, dup = ctx.kernels.gating_backward(*ctx.saved_tensors, gradient, ctx.activation)
+        return None, None, None, dgate, dup

@@ -76,17 +76,12 @@ class Activation:
         value = _CURVES[self.curve].value(gate)
         return value * (up[0] + self.offset) if self.gated else value
 
-    def split_backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of the gate and of `up`, if neither is clamped."""
-        curve = _CURVES[self.curve]
-        dgate = curve.backward(gradient * (up + self.offset if self.offset else up), gate)
-        return dgate, curve.value(gate).mul_(gradient)
-
     def backward(self, z: Tensor, gradient: Tensor) -> Tensor:
         """The gradient of z, from the activation's."""
-        parts = self._clamped(z)
+        curve, parts = _CURVES[self.curve], self._clamped(z)
         if self.gated:
-            dz = torch.cat(self.split_backward(parts[0], parts[1], gradient), dim=-1)
+            dgate = curve.backward(gradient * (parts[1] + self.offset), parts[0])
+            dz = torch.cat([dgate, gradient * curve.value(parts[0])], dim=-1)
         else:
-            dz = _CURVES[self.curve].backward(gradient, parts[0])
+            dz = curve.backward(gradient, parts[0])
         return dz if self.clamp is None else dz.where(torch.cat(parts, dim=-1) == z, 0)

@@ -56,11 +56,11 @@ def prepare_for_fsdp(
         sharded: Any = fully_shard(
             module, mesh=mesh["replica"], shard_placement_fn=placement, **options
         )
-        sharded.set_gradient_divide_factor = functools.partial(_divide_sum_by, sharded, replicas)
+        sharded.set_gradient_divide_factor = functools.partial(divide_sum_by, sharded, replicas)
         sharded.set_gradient_divide_factor(mesh.size())
 
 
-def _divide_sum_by(module: "FSDPModule", replicas: int, factor: float) -> None:
+def divide_sum_by(module: "FSDPModule", replicas: int, factor: float) -> None:
     """Takes the place of FSDP's own setting, which needs a reduction that only NCCL has, and is
     applied twice to fp16 and fp64 gradients when there is one replica."""
 

@@ -1,7 +1,9 @@
 """`ep_implementation="moe_layer"`: tokens reach their experts by our dispatch and combine."""
 
 import itertools
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,6 +12,7 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from ...comm.transport import GroupTransport
 from ...eager import eager_only
+from ...training._fsdp import divide_sum_by
 from .experts import holder_of_experts, run
 from .unfused import through_rows
 
@@ -22,9 +25,16 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
 
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        self._experts = experts
+        self._experts: Any = experts
         name = f"{type(experts).__name__} {next(_layers_built)}"
         self._transport = GroupTransport(ep_mesh.get_group(), name)
+        # If transformers goes on to apply FSDP, it sets a divide factor that torch misapplies.
+        if any(p.dtype in (torch.float16, torch.float64) for p in experts.parameters()):
+            vars(experts)["set_gradient_divide_factor"] = self._average_over_batches
+
+    def _average_over_batches(self, batches: float) -> None:
+        replicas = round(batches) * self.tp_mesh.size() // self.ep_mesh.size()
+        divide_sum_by(self._experts, replicas, batches)
 
     @eager_only
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -277,6 +277,15 @@ class CpuKernels:
         )
         return hidden, z
 
+    def gating_backward(
+        self, gate: Tensor, up: Tensor, gradient: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the halves of `gated_linear`'s z, in one pass."""
+        dgate, dup = (_empty(*gate.shape, dtype=gate.dtype) for _ in range(2))
+        operands = map(_matrix, (gate, up, gradient))
+        _call(self._native.gating_backward, *operands, _activation(activation), dgate, dup)
+        return dgate, dup
+
     def down_backward(
         self,
         dy_TH: Tensor,

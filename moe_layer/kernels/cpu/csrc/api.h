@@ -108,6 +108,9 @@ struct Kernels {
                         const Groups& groups, const float* probs, const Activation& activation,
                         const Matrix& z, const Matrix& dz, const Matrix& hidden, float* dprobs,
                         int threads);
+  void (*gating_backward)(const Matrix& gate, const Matrix& up, const Matrix& gradient,
+                          const Activation& activation, const Matrix& dgate, const Matrix& dup,
+                          int threads);
   void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix* out,
                           bool accumulate, int threads);
 };

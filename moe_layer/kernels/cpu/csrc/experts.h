@@ -135,5 +135,27 @@ void down_backward(const Indexed& dy, const Weights& weights, const Matrix* term
   }
 }
 
+// The gated activation's gradient alone, for a dense layer.
+void gating_backward(const Matrix& gate, const Matrix& up, const Matrix& gradient,
+                     const Activation& activation, const Matrix& dgate, const Matrix& dup,
+                     int threads) {
+  share_rows(gate.rows, threads, [&](Index first, Index last) {
+    typed(gate.dtype, gate.data, [&](auto* type) {
+      for (Index row = first; row < last; ++row) {
+        const auto of = [=](const Matrix& m) {
+          return reinterpret_cast<decltype(type)>(m.at(row));
+        };
+        const auto g = of(gate), u = of(up), d = of(gradient), dg = of(dgate), du = of(dup);
+        for (Index i = 0, left = gate.columns; left > 0; i += kLanes, left -= kLanes) {
+          const Activated a = activate(activation, load(g + i, left), load(u + i, left));
+          const Floats incoming = load(d + i, left);
+          store(dg + i, incoming * a.by_gate, left);
+          store(du + i, incoming * a.by_up, left);
+        }
+      }
+    });
+  });
+}
+
 }  // namespace
 }  // namespace moe

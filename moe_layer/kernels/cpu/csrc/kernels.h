@@ -9,8 +9,8 @@ namespace moe {
 namespace {
 
 constexpr Kernels kKernels{
-    MOE_MULTIPLIES_BF16, kPanelWidth, quantize,      dequantize,      sum_rows, pack, matmul,
-    matmul_sum,          gate_up,     down_backward, weight_gradient,
+    MOE_MULTIPLIES_BF16, kPanelWidth, quantize,      dequantize,      sum_rows,        pack, matmul,
+    matmul_sum,          gate_up,     down_backward, gating_backward, weight_gradient,
 };
 
 }  // namespace

@@ -179,6 +179,21 @@ void down_backward(const InstructionSet& set, const Array& dy, const Array& toke
                              kept, gradient, rebuilt, row_dprobs, threads);
 }
 
+void gating_backward(const InstructionSet& set, const Array& gate, const Array& up,
+                     const Array& gradient, const Activation& activation, const Array& dgate,
+                     const Array& dup, int threads) {
+  const Matrix first = floats_of(gate, "gate");
+  const auto alike = [&](const Array& array) {
+    const Matrix matrix = shaped(floats_of(array, "each"), first.rows, first.columns, "each");
+    require(matrix.dtype == first.dtype, "each", "have the gate's dtype");
+    return matrix;
+  };
+  const Matrix others[] = {alike(up), alike(gradient), alike(dgate), alike(dup)};
+  Released released;
+  set.kernels->gating_backward(first, others[0], others[1], activation, others[2], others[3],
+                               threads);
+}
+
 void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
                      const std::vector<Array>& out, bool accumulate, int threads) {
   const std::vector<Matrix> results = matrices_of(out, "out");
@@ -249,6 +264,7 @@ NB_MODULE(_native, module) {
       .def("down_backward", down_backward, "dy"_a, "tokens"_a, "weights"_a, "term"_a.none(),
            "offsets"_a, "probs"_a, "activation"_a, "z"_a, "dz"_a, "hidden"_a, "dprobs"_a,
            "threads"_a)
+      .def("gating_backward", gating_backward)
       .def("infer", infer_packed)
       .def("weight_gradient", weight_gradient);
 
