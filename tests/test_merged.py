@@ -128,7 +128,7 @@ def merged_twin(module):
         Numbered,
     ],
 )
-@pytest.mark.parametrize("batch", [(3, 11), (2,)])
+@pytest.mark.parametrize("batch", [(3, 11), (2,), (512,)])
 def test_a_merged_mlp_agrees_and_follows_its_optimizer(isa, merged_calls, make, batch):
     plain = make()
     merged = merged_twin(plain)
@@ -139,7 +139,7 @@ def test_a_merged_mlp_agrees_and_follows_its_optimizer(isa, merged_calls, make, 
         assert_within(layer_results(merged, x, dy), layer_results(plain, x, dy), FP32_LIMIT)
         for optimizer in optimizers:
             optimizer.step()
-    assert len(merged_calls) == 3
+    assert len(merged_calls) == (0 if batch == (512,) else 3)
 
 
 def test_a_merged_mlp_behaves_like_any_module():

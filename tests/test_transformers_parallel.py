@@ -55,9 +55,8 @@ def assert_trains_like_one_process(folder, implementation, **layout):
         layout.get("fsdp_size", 1),
         dist.get_rank() // layout.get("tp_size", 1),
     )
-    assert_within(
-        got, two_steps(load(folder, "eager", dtype=layout.get("dtype", "auto"))), FP32_LIMIT
-    )
+    alone = load(folder, "eager", dtype=layout.get("dtype", "auto"))
+    assert_within(got, two_steps(alone), FP32_LIMIT)
 
 
 @pytest.mark.parametrize("layout", [SHARED_BATCH, {"fsdp_size": 2, "ep_size": 2}], ids=str)

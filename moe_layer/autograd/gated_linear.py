@@ -7,6 +7,7 @@ then free each tensor as early as it does without the merge.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -15,6 +16,10 @@ from ..kernels import Activation, select
 from ..kernels.backends import why_no_cpu_kernels
 from .grouped_matmul import Product
 from .split import without_autocast
+
+# From here on, torch's fp32 matmuls are a few percent faster than ours, which is more than merging
+# gains. Only the gating is fused then.
+_MANY_ROWS = 512
 
 
 def _dtype_of(x: Tensor) -> torch.dtype:
@@ -42,27 +47,35 @@ def is_faster(x: Tensor, gate: Any, up: Any) -> bool:
 def gated_linear(x: Tensor, gate: Any, up: Any, activation: Activation) -> Tensor:
     """`gate` and `up` are nn.Linear."""
     rows = x.reshape(-1, x.shape[-1]).to(_dtype_of(x))
-    biases = [gate.bias, up.bias]
-    given = [bias for bias in biases if bias is not None]
-    tracked = torch.is_grad_enabled() and any(
-        tensor.requires_grad for tensor in (rows, gate.weight, up.weight, *given)
-    )
+    operands = rows, gate.weight, up.weight, gate.bias, up.bias
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
     kernels: Any = select("cpu", x.device, rows.dtype)
-    with torch.no_grad():
-        bias = (
-            torch.cat([given[0].new_zeros(len(given[0])) if b is None else b for b in biases])
-            if given
-            else None
-        )
-        hidden, z = kernels.gated_linear(rows, gate.weight, up.weight, bias, activation, tracked)
-    if tracked:
-        product = Product(kernels, rows.dtype)
+    if _is_fp32(rows, gate.weight) and len(rows) >= _MANY_ROWS:
+        halves = [F.linear(rows, linear.weight, linear.bias) for linear in (gate, up)]
+        with torch.no_grad():
+            hidden = activation.curve_of(halves[0]).mul_(halves[1])
+    else:
+        with torch.no_grad():
+            weights = gate.weight, up.weight, _merged_bias(gate.bias, up.bias)
+            hidden, z = kernels.gated_linear(rows, *weights, activation, tracked)
+        product, known = Product(kernels, rows.dtype), z.chunk(2, dim=1) if tracked else ()
         halves = [
             _Projection.apply(product, [half], rows, linear.weight, linear.bias)
-            for half, linear in zip(z.chunk(2, dim=1), (gate, up), strict=True)
+            for half, linear in zip(known, (gate, up), strict=False)
         ]
+    if tracked:
         hidden = _Gating.apply(kernels, activation, [hidden], *halves)
     return hidden.view(*x.shape[:-1], -1)
+
+
+def _is_fp32(rows: Tensor, weight: Tensor) -> bool:
+    return rows.dtype == weight.dtype == torch.float32
+
+
+def _merged_bias(gate: Tensor | None, up: Tensor | None) -> Tensor | None:
+    if (given := up if gate is None else gate) is None:
+        return None
+    return torch.cat([torch.zeros_like(given) if bias is None else bias for bias in (gate, up)])
 
 
 class _Projection(torch.autograd.Function):
@@ -88,7 +101,7 @@ class _Projection(torch.autograd.Function):
         (rows, weight), product = ctx.saved_tensors, ctx.product
         *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
         dweight = drows = None
-        if dy.dtype == weight.dtype == torch.float32:  # where torch's matmul is as fast as any
+        if _is_fp32(dy, weight):  # where torch's matmul is as fast as any
             with without_autocast(dy):
                 dweight = dy.T @ rows if wants_weight else None
                 drows = dy @ weight if wants_rows else None

@@ -71,9 +71,12 @@ class Activation:
             return [gate, *up]
         return [gate.clamp(max=self.clamp), *(part.clamp(-self.clamp, self.clamp) for part in up)]
 
+    def curve_of(self, gate: Tensor) -> Tensor:
+        return _CURVES[self.curve].value(gate)
+
     def __call__(self, z: Tensor) -> Tensor:
         gate, *up = self._clamped(z)
-        value = _CURVES[self.curve].value(gate)
+        value = self.curve_of(gate)
         return value * (up[0] + self.offset) if self.gated else value
 
     def backward(self, z: Tensor, gradient: Tensor) -> Tensor:

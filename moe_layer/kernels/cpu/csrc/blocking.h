@@ -13,7 +13,7 @@ namespace {
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
 constexpr Index kInt8BlockBytes = 64 << 10;
-constexpr Index kMaxFloatRows = 1024;  // whose partial sums are kept between ranges of steps
+constexpr Index kRowsOfSumsInL2 = 512;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMinDirectDepth = 256;
 
@@ -50,6 +50,9 @@ class Sweeper {
       for (Index next = row + kRows; next < smaller(last, row + 2 * kRows); ++next)
         chunks_.add(row_at(next).words + block.first_step,
                     turns * kWordsPerTurn<Product> * sizeof(Word));
+      if (!at_once && last - first > kRowsOfSumsInL2 && row + kRows < last)
+        chunks_.add(sums + (row + kRows - first) * block.width,
+                    kRows * block.width * sizeof(float));
       const Index taken = smaller(share, upcoming.end() - ahead);
       chunks_.insert(chunks_.end(), ahead, ahead + taken);
       ahead += taken;
@@ -154,21 +157,17 @@ class GroupedProduct {
       const Index* offsets = p.groups_.offsets + whole.expert;
       if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
         return stream(row_at, offsets[0], offsets[1] - offsets[0], whole, epilogue);
-      const Index rows = offsets[1] - offsets[0];
-      const Index parts = kIsInt8<Product> ? 1 : divide_up(rows, kMaxFloatRows);
-      for (Index part = 0; part < parts; ++part)
-        for (Index step = 0; step < p.steps_;) {
-          const Block block = from_step<Product>(whole, step, p.steps_);
-          const Panels panels = panels_.fetch(block);
-          step += block.steps;
-          if (step < p.steps_ || part + 1 < parts) {
-            panels_.list(from_step<Product>(whole, step % p.steps_, p.steps_), sweeper_.upcoming);
-          } else if (next) {
-            panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
-          }
-          sweeper_.sweep(row_at, offsets[0] + rows * part / parts,
-                         offsets[0] + rows * (part + 1) / parts, block, panels, p.steps_, epilogue);
+      for (Index step = 0; step < p.steps_;) {
+        const Block block = from_step<Product>(whole, step, p.steps_);
+        const Panels panels = panels_.fetch(block);
+        step += block.steps;
+        if (step < p.steps_) {
+          panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
+        } else if (next) {
+          panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
         }
+        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue);
+      }
     }
 
    private:
