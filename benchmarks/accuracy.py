@@ -25,7 +25,7 @@ def validation_loss(command: list[str | Path], echo: bool = False, **environment
 def trained_loss(precision: str, seed: int, steps: int, out: Path) -> float:
     launcher = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     options = f"--precision {precision} --seed {seed} --steps {steps} --out".split()
-    command = sys.executable, "-m", *launcher.split(), EXAMPLES / "train.py", *options
+    command = [sys.executable, "-m", *launcher.split(), str(EXAMPLES / "train.py"), *options]
     return validation_loss([*command, out / f"{precision}-{seed}"], OMP_NUM_THREADS="1")
 
 

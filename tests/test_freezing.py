@@ -120,6 +120,24 @@ def test_a_partial_or_failed_load_leaves_released_weights_as_they_were():
     assert torch.equal(layer(X), wanted)
 
 
+def test_a_load_that_never_finishes_leaves_no_stale_pack():
+    layer, other = frozen(release=True), make(seed=1)
+    layer.experts._load_from_state_dict(other.experts.state_dict(), "", {}, True, [], [], [])
+    ids, probs = torch.randint(4, (len(X), 1)), torch.ones(len(X), 1)
+    assert torch.equal(layer.experts(X, ids, probs), other.experts(X, ids, probs))
+
+
+def test_a_release_empties_no_one_elses_weights():
+    layer, other = frozen(release=True), make(seed=1)
+    layer.load_state_dict(other.state_dict(keep_vars=True), assign=True)
+    assert torch.equal(other(X), make(seed=1)(X))
+
+    model = torch.nn.Sequential(make(), make())
+    model[1].experts.down_proj = model[0].experts.down_proj
+    with pytest.raises(ValueError, match="down_proj is tied to another module's"):
+        moe_layer.freeze(model, release=True)
+
+
 def _train_after_all(experts):
     experts.down_proj.requires_grad_()
     experts(X, torch.zeros(len(X), 1, dtype=torch.int64), torch.ones(len(X), 1))

@@ -1,0 +1,274 @@
+"""What `freeze` leaves on a module: its packed weights, and the care that they are never stale."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .eager import eager_only
+from .holder import PACK, Holder, holder_of, local, refuse_bypass
+from .kernels import PackedWeights, select
+
+_FEW_ROUTES = 1024
+
+
+class _Stamp(NamedTuple):
+    """What tells that a weight has changed since it was packed."""
+
+    source: Tensor  # held, so that its address cannot go to another tensor
+    version: int
+    # Writes through `.data` change no version. Where it is cheap to look, a few values show them.
+    watched: Tensor | None
+    seen: Tensor | None
+
+    @staticmethod
+    def of(weight: Tensor) -> "_Stamp":
+        version, source = 0 if weight.is_inference() else weight._version, weight.detach()
+        watched = source[..., -1, :8] if source.is_cpu else None
+        return _Stamp(source, version, watched, None if watched is None else watched.clone())
+
+    def fits(self, weight: Tensor) -> bool:
+        return (
+            weight.data_ptr() == self.source.data_ptr()
+            and (weight.is_inference() or weight._version == self.version)
+            and (self.watched is None or self.seen is None or self.watched.equal(self.seen))
+        )
+
+
+@torch.library.custom_op("moe_layer::is_fresh", mutates_args=())
+def _is_fresh(weight: Tensor, source: Tensor, version: Tensor, seen: Tensor | None) -> Tensor:
+    stamp = _Stamp.of(source)._replace(version=int(version), seen=seen)
+    return torch.tensor(stamp.fits(weight), device="cpu")
+
+
+@_is_fresh.register_fake
+def _(*_: Tensor | None) -> Tensor:
+    return torch.empty((), dtype=torch.bool, device="cpu")
+
+
+class Int8Pack(nn.Module):
+    """The packed projections of its parent. They are no buffers, so that no wrapper casts, saves
+    or broadcasts them; it is a module so that it follows the parent to another device."""
+
+    def __init__(self, holder: Holder) -> None:
+        super().__init__()
+        module = holder.module
+        self._release = False
+        self._backend = holder.options.backend
+        self._packs: list[PackedWeights] = []  # none, once they may be stale
+        self._stamps: list[_Stamp] = []
+        self._versions: list[Tensor] = []  # the stamps', in a form that causes no recompilation
+        self._emptied: list[nn.Parameter] = []  # while released
+        base = [*holder.names, *(f"{name}_bias" for name in holder.names)]
+        self._trained = [n for n in base if getattr(getattr(module, n, None), "requires_grad", 0)]
+        self._hooks: list[RemovableHandle] = [
+            module.register_forward_pre_hook(_before_forward),
+            module.register_state_dict_pre_hook(_before_reading),
+            module.register_state_dict_post_hook(_after_reading),
+            module.register_load_state_dict_pre_hook(_before_loading),
+            module.register_load_state_dict_post_hook(_after_loading),
+        ]
+
+    def extra_repr(self) -> str:
+        return f"released={self._release}"
+
+    def freeze(self, holder: Holder, release: bool) -> None:
+        self.restore(holder)
+        for name in (*self._trained, *holder.names):
+            parameter = getattr(holder.module, name)
+            parameter.requires_grad_(False).grad = None
+        self._release = release or self._release
+        self.renew(holder)
+
+    def thaw(self, holder: Holder) -> None:
+        self.restore(holder)
+        for name in self._trained:
+            getattr(holder.module, name).requires_grad_()
+        for hook in self._hooks:
+            hook.remove()
+
+    def read(self, holder: Holder) -> list[PackedWeights]:
+        """Packs that match the module's weights, or none if it must use those themselves."""
+        if self._emptied:
+            if holder.options.precision != "int8":
+                raise RuntimeError("released weights can only run in int8; call moe_layer.thaw")
+            if not torch.compiler.is_compiling() and not self._suits(holder):
+                self.restore(holder)
+                self.renew(holder)
+            return self._packs
+        weights = self._frozen_weights(holder)
+        if not weights:
+            return []
+        if torch.compiler.is_compiling() and self._stamps:
+            return [
+                replace(pack, fresh=_is_fresh(w, s.source, version, s.seen))
+                for pack, w, s, version in zip(
+                    self._packs, weights, self._stamps, self._versions, strict=True
+                )
+            ]
+        fresh = bool(self._stamps) and all(map(_Stamp.fits, self._stamps, weights))
+        if not (fresh and self._suits(holder)):
+            self.renew(holder)
+        return self._packs
+
+    def infer(self, holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
+        """The output by the shortest way, for a few tokens that need no gradients; or else None.
+        Whatever is unusual is left to the general way, which also has the right error for it."""
+        module = holder.module
+        if (
+            torch.compiler.is_compiling()
+            or holder.transport.size > 1
+            or any(type(tensor) is not Tensor for tensor in (x, expert_ids, probs))
+            or (torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad))
+            or torch.is_autocast_enabled("cpu")
+            or not (x.is_cpu and 0 < expert_ids.numel() <= _FEW_ROUTES)
+            or any(
+                name not in holder.names for name, p in module._parameters.items() if p is not None
+            )
+        ):
+            return None
+        packs = self.read(holder)
+        if not packs or packs[0].dtype != x.dtype:
+            return None
+        kernels = select(holder.options.backend, x.device, x.dtype)
+        with suppress(TypeError, ValueError, BufferError):
+            if hasattr(kernels, "infer"):
+                return kernels.infer(x, expert_ids, probs, packs, holder.options.activation)
+        return None
+
+    def _frozen_weights(self, holder: Holder) -> list[Tensor]:
+        """None if they are being trained after all, or are computed afresh for each call."""
+        found = [holder.module._parameters.get(name) for name in holder.names]
+        gathered = holder.under_fsdp and not self._release
+        if gathered or any(w is None or w.requires_grad for w in found):
+            self._packs, self._stamps = [], []
+            return []
+        return [local(weight) for weight in found] if holder.options.precision == "int8" else []
+
+    def _suits(self, holder: Holder) -> bool:
+        """Whether the packs are for the kernels and the recipe that will run."""
+        if not self._packs:
+            return False
+        pack, options = self._packs[0], holder.options
+        kernels = select(options.backend, pack.values.device, pack.dtype)
+        wanted = kernels.description, options.rotate, options.activation.gated
+        return (pack.layout, pack.rotated, pack.gated) == wanted
+
+    @eager_only
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def renew(self, holder: Holder) -> None:
+        """Packs the module's float weights, and releases them if that was asked for."""
+        weights, options = self._frozen_weights(holder), holder.options
+        # Rounding twice would add to the error, so values that came out of a pack keep that pack.
+        kept = self._packs if self._release and self._suits(holder) else []
+        self._packs, self._stamps = [], []
+        for index, weight in enumerate(weights):
+            matrices = holder.upright(weight.detach())
+            if kept and all(map(torch.equal, _unpacked(kept[index]), matrices)):
+                pack = kept[index]
+            else:
+                kernels = select(options.backend, weight.device, weight.dtype)
+                pack = kernels.pack(
+                    matrices, options.rotate, options.activation.gated and not index
+                )
+            self._packs.append(pack if self._release else replace(pack, source=matrices))
+        if self._release and weights:
+            self.release(holder)
+        else:
+            self._stamps = [_Stamp.of(weight) for weight in weights]
+            self._versions = [torch.tensor(stamp.version, device="cpu") for stamp in self._stamps]
+
+    def release(self, holder: Holder) -> None:
+        """The parameters are put aside and not dropped, since an optimizer may hold them."""
+        self._emptied = [holder.module._parameters[name] for name in holder.names]
+        for name, parameter in zip(holder.names, self._emptied, strict=True):
+            _storage_of(parameter).data = _storage_of(parameter).new_empty(0)
+            holder.module._parameters[name] = None
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def restore(self, holder: Holder) -> None:
+        """Gives released parameters back, with the values of the packs."""
+        for name, parameter, pack in zip(holder.names, self._emptied, self._packs, strict=False):
+            experts, *matrix = pack.shape
+            shape = [experts] * holder.stacked + (matrix[::-1] if holder.transposed else matrix)
+            values = pack.scales.new_empty(shape, dtype=pack.dtype)
+            for place, unpacked in zip(holder.upright(values), _unpacked(pack), strict=True):
+                place.copy_(unpacked)
+            if parameter.device == values.device:
+                _storage_of(parameter).data = values
+            else:
+                parameter = nn.Parameter(values, requires_grad=False)
+            holder.module._parameters[name] = parameter
+        self._emptied = []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for index, pack in enumerate(self._packs):
+            moved = fn(pack.scales.new_empty(0, dtype=pack.dtype))
+            if (moved.device, moved.dtype) == (pack.scales.device, pack.dtype):
+                continue
+            if not self._emptied:
+                self._packs, self._stamps = [], []
+                break
+            if moved.device != pack.scales.device:
+                floats = torch.stack([matrix.to(moved.device) for matrix in _unpacked(pack)])
+                kernels = select(self._backend, moved.device, moved.dtype)
+                pack = kernels.pack(floats, pack.rotated, pack.gated)
+            self._packs[index] = replace(pack, dtype=moved.dtype)
+        return self
+
+
+def _storage_of(parameter: Tensor) -> Tensor:
+    """The tensor that holds the values. A DTensor's `to_local` would give only a view of it."""
+    return getattr(parameter, "_local_tensor", parameter)
+
+
+def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:
+    """Each expert's matrix."""
+    family: Any = pack.layout.partition(" ")[0]
+    kernels = select(family, pack.values.device, torch.float32)
+    for expert in range(len(pack)):
+        yield kernels.dequantize(kernels.unpack(pack, expert), torch.float32).to(pack.dtype)
+
+
+def _parts(module: nn.Module) -> tuple[Int8Pack, Holder]:
+    holder = holder_of(module)
+    assert holder is not None
+    return getattr(module, PACK), holder
+
+
+def _before_forward(module: nn.Module, arguments: object) -> None:
+    if getattr(module, PACK)._emptied:
+        refuse_bypass(module, arguments)
+
+
+def _before_reading(module: nn.Module, *_: object) -> None:
+    pack, holder = _parts(module)
+    pack.restore(holder)
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    pack, holder = _parts(module)
+    pack.restore(holder)
+    # With `assign`, the module would adopt another model's parameter, and a release would empty it.
+    for key in (prefix + name for name in holder.names):
+        if isinstance(state.get(key), nn.Parameter):
+            state[key] = state[key].detach()
+
+
+def _after_reading(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    pack, holder = _parts(module)
+    if pack._release and pack._packs:
+        for name in holder.names:
+            state[prefix + name] = state[prefix + name].detach()
+        pack.release(holder)
+
+
+def _after_loading(module: nn.Module, _: object) -> None:
+    pack, holder = _parts(module)
+    pack.renew(holder)
