@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from finetune import GRANITE
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
 
 from moe_layer.integrations.transformers import register_experts
 
@@ -81,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20, help="of the fine-tune; 0 leaves it out")
     args = parser.parse_args()
+    disable_progress_bar()
     print(conditions())
     holds = [predictions_hold(), not args.steps or fine_tune_holds(args.steps)]
     if not all(holds):
