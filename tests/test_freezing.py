@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from support.models import Model, backward, gradients, whole, wrap
 from support.oracle import (
     INT8_LIMIT,
     assert_same_bits,
@@ -16,7 +17,7 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 import moe_layer
-from moe_layer import MoELayer
+from moe_layer import MoELayer, checkpoint, comm
 from moe_layer.kernels.backends import ISA_VARIABLE
 from moe_layer.kernels.cpu.kernels import CpuKernels
 
@@ -119,6 +120,24 @@ def test_a_partial_or_failed_load_leaves_released_weights_as_they_were():
     assert torch.equal(layer(X), wanted)
 
 
+def test_a_load_that_never_finishes_leaves_no_stale_pack():
+    layer, other = frozen(release=True), make(seed=1)
+    layer.experts._load_from_state_dict(other.experts.state_dict(), "", {}, True, [], [], [])
+    ids, probs = torch.randint(4, (len(X), 1)), torch.ones(len(X), 1)
+    assert torch.equal(layer.experts(X, ids, probs), other.experts(X, ids, probs))
+
+
+def test_a_release_empties_no_one_elses_weights():
+    layer, other = frozen(release=True), make(seed=1)
+    layer.load_state_dict(other.state_dict(keep_vars=True), assign=True)
+    assert torch.equal(other(X), make(seed=1)(X))
+
+    model = torch.nn.Sequential(make(), make())
+    model[1].experts.down_proj = model[0].experts.down_proj
+    with pytest.raises(ValueError, match="down_proj is tied to another module's"):
+        moe_layer.freeze(model, release=True)
+
+
 def _train_after_all(experts):
     experts.down_proj.requires_grad_()
     experts(X, torch.zeros(len(X), 1, dtype=torch.int64), torch.ones(len(X), 1))
@@ -148,6 +167,7 @@ def test_other_changes_leave_no_stale_pack(change):
     assert torch.equal(layer(X), plain(X))
 
 
+@pytest.mark.filterwarnings("ignore:moe_layer is using its slow reference")
 @either_way
 def test_a_frozen_layer_can_be_copied_pickled_and_cast(release):
     layer, file = frozen(release), io.BytesIO()
@@ -165,7 +185,7 @@ def test_a_frozen_layer_can_be_copied_pickled_and_cast(release):
     wanted = layer.experts(X, ids, probs)
     assert error(layer.bfloat16().experts(X.bfloat16(), ids, probs), wanted) < INT8_LIMIT
     assert layer.state_dict()["experts.down_proj"].dtype == torch.bfloat16
-    assert layer.to("meta").experts.gate_up_proj_bias.is_meta
+    assert layer.to("meta").state_dict()["experts.down_proj"].is_meta
 
 
 @either_way
@@ -201,3 +221,63 @@ def test_frozen_experts_under_every_strategy():
     for strategy in ("alltoall", "mc2", "fused"):
         got = trained_results(frozen(True, group=world(), strategy=strategy))
         assert_within(got, trained_results(frozen(True)), 1e-5)
+
+
+@either_way
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+def test_the_short_way_for_few_tokens_gives_the_same_bits(isa, monkeypatch, release, dtype, tokens):
+    finished, real = [], CpuKernels.infer
+    monkeypatch.setattr(CpuKernels, "infer", lambda *a: (real(*a), finished.append(1))[0])
+    plain, layer = (make(bias=False, activation="geglu").to(dtype) for _ in range(2))
+    moe_layer.freeze(layer, release=release)
+    x, mask = X[:tokens].to(dtype), torch.arange(tokens) != 3
+    with torch.no_grad():
+        assert torch.equal(layer(x, mask), plain(x, mask))
+    assert finished
+
+    ids, probs = torch.randint(4, (tokens, 3)), torch.rand(tokens, 3)
+    for routing in (
+        (ids, probs.bfloat16()),
+        (ids.int(), probs),
+        (ids[:, ::2], probs[:, ::2].half()),
+    ):
+        assert torch.equal(layer.experts(x, *routing), plain.experts(x, *routing))
+    with pytest.raises(ValueError, match=r"expert_ids must be in \[0, 4\)"):
+        layer.experts(x, ids + 4, probs)
+    with pytest.raises(ValueError, match="x must have shape"):
+        layer.experts(x[:, :5], ids, probs)
+
+    layer.load_state_dict(make(1, bias=False).state_dict())
+    plain.load_state_dict(make(1, bias=False).state_dict())
+    assert torch.equal(layer.experts(x, ids, probs), plain.experts(x, ids, probs))
+    moe_layer.add_lora(layer, 2)[1].data.fill_(1)
+    with torch.no_grad():
+        assert error(layer.experts(x, ids, probs), plain.experts(x, ids, probs)) > 0.1
+
+
+@on_ranks(2)
+def test_adapters_over_released_experts_train_under_wrappers_and_resume_alone(tmp_path):
+    ranks, batches = comm.init(device="cpu"), torch.randn(2, 16, 16)
+
+    def adapted(group=None, seed=0):
+        model = Model(group, seed, precision="int8")
+        moe_layer.freeze(model, release=True)
+        for factor in moe_layer.add_lora(model, 2)[1::2]:
+            factor.data.fill_(0.1)
+        return model
+
+    alone = adapted()
+    backward(alone, batches)
+    for wrapper in ("ddp", "fsdp"):
+        model = wrap(adapted(ranks.expert_group), wrapper, ranks)
+        backward(model, batches, ranks, wrapper)
+        # Sums in another order move a few values across an int8 step.
+        assert_within(whole(gradients(model), ranks.expert_group), gradients(alone), 0.01)
+
+        checkpoint.save(tmp_path, model)
+        checkpoint.load(tmp_path, model)
+        assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+        resumed = adapted(seed=1)
+        checkpoint.load(tmp_path, resumed)
+        assert_within(resumed.state_dict(), alone.state_dict(), 0.01)
