@@ -59,6 +59,12 @@ def row_counts(counts: list[int], rows: int) -> None:
         )
 
 
+def row_counts_on_device(offsets: Tensor, rows: int) -> None:
+    """`row_counts` of the counts' running sums, as an assertion that the host does not wait for."""
+    message = f"tokens_per_expert must be counts that sum to at most the {rows} rows"
+    torch._assert_async((offsets.diff() >= 0).all() & (offsets[-1] <= rows), message)
+
+
 def divisible(num_experts: int, ranks: int) -> None:
     if num_experts % ranks:
         raise ValueError(

@@ -32,7 +32,8 @@ class Routing(NamedTuple):
 class Router(nn.Module):
     """`balance_loss` and `z_loss` hold the last training batch's values, before their coefficients.
 
-    Counters are plain attributes, so that no wrapper casts, saves or broadcasts them.
+    Counters are plain attributes, so that no wrapper casts, saves or broadcasts them. They and the
+    loss scale change only in place, since a CUDA graph keeps their addresses.
     """
 
     expert_bias: Tensor | None
@@ -60,12 +61,38 @@ class Router(nn.Module):
         self.register_buffer("expert_bias", None if config.bias_update_rate is None else bias)
         self.balance_loss: Tensor | None = None
         self.z_loss: Tensor | None = None
-        self._scale = torch.ones((), dtype=torch.float32, device="cpu")
-        # Routes per expert since the bias last moved.
-        self._demand = torch.zeros(experts, dtype=torch.int64, device="cpu")
-        # The same since the statistics were last reset, followed by the number dropped.
-        self._load = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
+        with torch.inference_mode(False):
+            self._scale = torch.ones((), dtype=torch.float32, device="cpu")
+            self._demand_counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
+            self._load_counts = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
+        self._follow(self.weight.device)
         self.reset_parameters()
+
+    def _follow(self, device: torch.device) -> None:
+        """Moves the counters and the loss scale, unless that would lose their values."""
+        if device != self._scale.device and device.type != "meta":
+            with torch.inference_mode(False):
+                self._scale = self._scale.to(device)
+                self._demand_counts = self._demand_counts.to(device)
+                self._load_counts = self._load_counts.to(device)
+
+    @property
+    def _demand(self) -> Tensor:
+        """Routes per expert since the bias last moved."""
+        return self._demand_counts
+
+    @_demand.setter
+    def _demand(self, counts: Tensor) -> None:
+        self._demand_counts.copy_(counts)
+
+    @property
+    def _load(self) -> Tensor:
+        """Routes per expert since the statistics were reset, followed by the number dropped."""
+        return self._load_counts
+
+    @_load.setter
+    def _load(self, counts: Tensor) -> None:
+        self._load_counts.copy_(counts)
 
     @property
     def _loss_scale(self) -> float | Tensor:
@@ -74,7 +101,10 @@ class Router(nn.Module):
     @_loss_scale.setter
     def _loss_scale(self, scale: float | Tensor) -> None:
         """In place and unseen by autograd, since graphs that await backward hold the tensor."""
-        self._scale.data.copy_(torch.as_tensor(scale, device=self._scale.device).reshape(()))
+        if isinstance(scale, Tensor):
+            self._scale.data.copy_(scale.reshape(()))
+        else:
+            self._scale.data.fill_(scale)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -90,6 +120,7 @@ class Router(nn.Module):
         moved = self.expert_bias
         if bias is not None and moved is not None and moved.dtype != torch.float32:
             self.expert_bias = bias.to(moved.device, torch.float32)
+        self._follow(self.weight.device)
         return self
 
     def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
@@ -102,16 +133,17 @@ class Router(nn.Module):
         counts_E = selection.count_routes(ids_TK, len(self.weight))
         dropped = counts_E.new_zeros(1)
         if config.capacity_factor is not None:
-            routes = counts_E.sum() / counts_E.new_tensor(len(counts_E), dtype=torch.float32)
+            routes = counts_E.sum() / counts_E.new_full((), len(counts_E), dtype=torch.float32)
             late_TK = selection.over_capacity(ids_TK, (routes * config.capacity_factor).ceil())
             late_TK &= ids_TK < config.num_experts
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
         load = _counted_once(torch.cat([counts_E, dropped]))
-        self._load = load + self._load.to(load.device)
+        self._follow(load.device)
+        self._load_counts.add_(load)
         if self.training:
             if self.expert_bias is not None:
-                self._demand = load[:-1] + self._demand.to(load.device)
+                self._demand_counts.add_(load[:-1])
             probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T)
         return Routing(ids_TK, probs_TK)
 
@@ -178,8 +210,6 @@ class Router(nn.Module):
             z = (logits_TE.logsumexp(1, keepdim=True).square() * real_TE).sum() / tokens
             loss = loss + config.z_loss_coeff * z
             self.z_loss = z.detach() if log else self.z_loss
-        if self._scale.device != loss.device:
-            self._scale = self._scale.to(loss.device)
         return WithLoss.apply(probs_TK, loss, self._scale)
 
 

@@ -1,9 +1,14 @@
+"""`--backend NAME [--device DEVICE]` runs only the tests that all back ends share, on that one."""
+
+import importlib
+import os
+import zlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from moe_layer.kernels.backends import ISA_VARIABLE
-from moe_layer.kernels.cpu.kernels import instruction_sets
+from moe_layer.kernels.backends import ISA_VARIABLE, why_no_cpu_kernels, why_not
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(
@@ -14,6 +19,55 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def instruction_sets():
+    if why_no_cpu_kernels():
+        return []
+    return importlib.import_module("moe_layer.kernels.cpu.kernels").instruction_sets()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="run only the shared tests, and only on this back end")
+    parser.addoption("--device", default="cpu", help="with --backend: where tensors are made")
+    parser.addoption("--shard", default="0/1", help="I/N: run one of N disjoint parts of the tests")
+
+
+def pytest_configure(config):
+    backend, device = config.getoption("backend"), config.getoption("device")
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+    elif not backend:
+        raise pytest.UsageError("--device needs --backend")
+    if backend not in (None, "reference", "cpu", "triton", "ascend"):
+        raise pytest.UsageError(f"there is no back end {backend!r}")
+    if backend not in (None, "reference") and (obstacle := why_not(backend, torch.device(device))):
+        raise pytest.UsageError(f"--backend {backend} cannot run: {obstacle}")
+    if not backend and why_no_cpu_kernels():
+        raise pytest.UsageError(f"{why_no_cpu_kernels()}, or choose another --backend")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that parametrizes `backend` itself, indirectly, is for those back ends alone."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
+        chosen = metafunc.config.getoption("backend")
+        names = [chosen] if chosen else ["reference", "cpu", "triton"]
+        cases = [c for name in names for c in (instruction_sets() if name == "cpu" else [name])]
+        metafunc.parametrize("backend", cases, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("backend")
+    shard, shards = map(int, config.getoption("shard").split("/"))
+
+    def is_wanted(item):
+        case = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        fits = not chosen or case in (instruction_sets() if chosen == "cpu" else [chosen])
+        return fits and zlib.crc32(item.nodeid.encode()) % shards == shard
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +82,21 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["reference", *instruction_sets()])
+@pytest.fixture
 def backend(request, monkeypatch):
-    """The reference back end, and the native one with each instruction set."""
-    if request.param == "reference":
-        return "reference"
-    monkeypatch.setenv(ISA_VARIABLE, request.param)
-    return "cpu"
+    """Each back end, the native one with each instruction set. `--device` is the default device."""
+    name, device = request.param, request.config.getoption("device")
+    if name in instruction_sets():
+        monkeypatch.setenv(ISA_VARIABLE, name)
+        name = "cpu"
+    if device == "cpu":
+        if name == "triton":
+            importlib.import_module("support.interpreter").speed_up()
+        yield name
+    else:
+        torch.set_default_device(device)
+        yield name
+        torch.set_default_device(None)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import checks
 from ..comm.transport import GroupTransport
-from ..kernels import Activation, Int8Rows, PackedWeights, select
+from ..kernels import Activation, Int8Rows, Kernels, PackedWeights, select
 from .experts import Batch, ExpertsBackward, Part, Recipe, z_dtype
 from .grouped_matmul import Product
 from .moe import Call, forward_alone, plan_call
@@ -27,9 +27,20 @@ _MATMUL = (
 )
 
 
-def _live_rows(rows: Tensor, offsets: Tensor) -> int:
+def _rows_to_pass(kernels: Kernels, rows: Tensor, offsets: Tensor) -> int:
+    """Checks the counts. The host reads them only for kernels that take no spare rows."""
+    if kernels.takes_spare_rows:
+        checks.row_counts_on_device(offsets, len(rows))
+        return len(rows)
     checks.row_counts(offsets.diff().tolist(), len(rows))
     return int(offsets[-1])
+
+
+def _with_spare_zeros(kernels: Kernels, result: Tensor, offsets: Tensor, height: int) -> Tensor:
+    if kernels.takes_spare_rows:
+        is_spare = torch.arange(len(result), device=result.device) >= offsets[-1]
+        result.masked_fill_(is_spare[:, None], 0)
+    return _padded(result, height)
 
 
 def _padded(rows: Tensor, height: int) -> Tensor:
@@ -45,8 +56,9 @@ def grouped_matmul(
     """Rows from offsets[-1] on are never read, and give zeros."""
     product = Product(select(backend, rows.device, rows.dtype), *how)
     with without_autocast(rows):
-        operand = product.operand(rows[: _live_rows(rows, offsets)])
-        return _padded(product.kernels.matmul(operand, weights, offsets, product.dtype), len(rows))
+        operand = product.operand(rows[: _rows_to_pass(product.kernels, rows, offsets)])
+        result = product.kernels.matmul(operand, weights, offsets, product.dtype)
+    return _with_spare_zeros(product.kernels, result, offsets, len(rows))
 
 
 @grouped_matmul.register_fake
@@ -71,14 +83,15 @@ def grouped_matmul_backward(
     *how: Any,
 ) -> tuple[Tensor, Tensor]:
     product = Product(select(backend, rows.device, rows.dtype), *how)
-    live = _live_rows(rows, offsets)
+    live = _rows_to_pass(product.kernels, rows, offsets)
     dy, drows, dweights = (
         dy[:live].to(product.backward_dtype(rows.dtype)),
         *_gradients_like([rows, weights], [False, False]),
     )
     with without_autocast(rows):
         if wanted[0]:
-            drows = _padded(product.kernels.matmul(dy, weights.mT, offsets, rows.dtype), len(rows))
+            drows = product.kernels.matmul(dy, weights.mT, offsets, rows.dtype)
+            drows = _with_spare_zeros(product.kernels, drows, offsets, len(rows))
         if wanted[1]:
             dweights = product.weight_gradient(dy, product.operand(rows[:live]), offsets, weights)
     return drows, dweights.contiguous()

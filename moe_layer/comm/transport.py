@@ -35,8 +35,19 @@ def _start_collective(
     send_counts: Sequence[int],
     group: "dist.ProcessGroup",
 ) -> Callable[[], object]:
+    """On an accelerator the transfer runs on the library's own stream, after what the current one
+    has queued. Waiting makes the current stream wait, and not the host."""
     counts = list(receive_counts), list(send_counts)
-    return dist.all_to_all_single(received, rows, *counts, group, async_op=True).wait
+    work = dist.all_to_all_single(received, rows, *counts, group, async_op=True)
+    # The allocator knows only the stream that made a buffer. Freed before the wait, it could be
+    # handed to a kernel that runs beside the transfer.
+    in_flight = [received, rows]
+
+    def wait() -> None:
+        work.wait()
+        in_flight.clear()
+
+    return wait
 
 
 class GroupTransport:

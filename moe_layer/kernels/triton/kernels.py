@@ -1,0 +1,199 @@
+"""The kernel protocol in Triton. This side allocates, chooses and launches; it reads no values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..activation import Activation
+from ..int8 import Int8Rows
+from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from ..protocol import OuterProduct, Rows
+from ..routes import Routes
+from . import combine, outer_products, products, quantization, tiles
+from .addresses import addressable, dense, dense_or_none, locate
+from .launch import Launcher
+
+
+class _Product(NamedTuple):
+    """What all the kernels in `products` are launched with."""
+
+    grid: tuple[int]
+    arguments: tuple[Any, ...]
+    options: dict[str, int]
+    held: Stack  # what the arguments' table points to
+
+
+def _carrier_dtype(rows: Rows, weights: Weights) -> torch.dtype:
+    """Of a product on its way to the next kernel. Only bf16 has float32's range in half the bytes."""
+    dtype = stand_in(weights).dtype if isinstance(rows, Int8Rows) else rows.dtype
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def _activation(activation: Activation) -> dict[str, Any]:
+    return {
+        "clamp": math.inf if activation.clamp is None else float(activation.clamp),
+        "offset": float(activation.offset),
+        "CURVE": activation.curve,
+        "GATED": activation.gated,
+    }
+
+
+class TritonKernels:
+    """For float32, bfloat16 and float16 tensors."""
+
+    takes_spare_rows = True
+
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+        self.description = f"triton ({launch.architecture})"
+
+    def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._launch.device)
+
+    def _matching(
+        self, weights: Weights, rows: Rows, offsets: Tensor
+    ) -> tuple[Stack, Tensor | None]:
+        """The weights in the form that multiplies these rows, and their scales if that is int8."""
+        if isinstance(rows, Int8Rows):
+            if isinstance(weights, PackedWeights):
+                return weights.values, weights.scales
+            packed = quantization.quantize(self._launch, weights, rows.rotated, True, offsets)
+            return packed.values, packed.scales
+        if isinstance(weights, PackedWeights):
+            packed = Int8Rows(weights.values, weights.scales, weights.rotated)
+            return self.dequantize(packed, rows.dtype).mT, None
+        if rows.itemsize == 2 and weights[0].dtype != rows.dtype:  # as autocast would
+            if isinstance(weights, Matrices):
+                cast = tuple(matrix.to(rows.dtype) for matrix in weights.tensors)
+                return addressable(Matrices(cast, weights.transposed)), None
+            return weights.to(rows.dtype), None
+        return addressable(weights), None
+
+    def _product(
+        self,
+        job: tiles.Job,
+        rows: Rows,
+        gather: Tensor | None,
+        weights: Weights,
+        offsets: Tensor,
+        parts: int = 1,
+    ) -> _Product:
+        """`parts` is the number of projections that lie side by side in the outputs."""
+        launch, offsets = self._launch, dense(offsets)
+        values, scales = (rows.values, rows.scales) if isinstance(rows, Int8Rows) else (rows, None)
+        stack, weight_scales = self._matching(weights, rows, offsets)
+        located, (experts, outputs, depth) = locate(launch, stack), stack.shape
+        height = len(values if gather is None else gather)
+        is_aligned = located.is_aligned and not (outputs // parts | depth) % tiles.ALIGNMENT
+        is_regular = is_aligned and values.itemsize <= 2
+        tile = tiles.choose(launch.architecture, job, height // experts, outputs, depth, is_regular)
+        arguments = (
+            *(dense(values), dense_or_none(scales), dense_or_none(gather)),
+            *(*located, weight_scales, offsets, experts, outputs, depth),
+        )
+        grid = launch.persistent_grid(tile, height, outputs, experts)
+        options = tile.options(values.itemsize) | {"STRIPS": tile.strips}
+        return _Product(grid, arguments, options, stack)
+
+    def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if dtype == torch.float32 else dtype
+
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+        rows = quantization.quantize(self._launch, x_TD[None], rotate, bf16_scales=False)
+        return Int8Rows(rows.values[0], rows.scales[0], rotate)
+
+    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
+        return quantization.dequantize(self._launch, x_TD, dtype)
+
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
+        rows = quantization.quantize(self._launch, weights_LND, rotate, bf16_scales=True)
+        shape, dtype = weights_LND.shape, weights_LND[0].dtype
+        return PackedWeights(
+            rows.values, rows.scales, shape, dtype, self.description, rotate, gated
+        )
+
+    def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
+        return Int8Rows(weights_LND.values[expert], weights_LND.scales[expert], weights_LND.rotated)
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None:
+        combine.sum_rows(self._launch, rows_RD, slots_TK, probs_TK, sums_TD)
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        product = self._product("matmul", rows, gather_R, weights_LND, offsets)
+        values = rows.values if isinstance(rows, Int8Rows) else rows
+        height = len(values if gather_R is None else gather_R)
+        out = self._empty(height, weights_LND.shape[1], dtype=dtype)
+        self._launch(products.matmul, product.grid, *product.arguments, out, **product.options)
+        return out
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        dtype = _carrier_dtype(rows_RD, weights_LND)
+        terms = self.matmul(rows_RD, weights_LND, routes.offsets, dtype)
+        self.sum_rows(terms, routes.slots, None, sums_TN)
+
+    def gate_up(
+        self,
+        x_TH: Rows,
+        weights_LZH: Weights,
+        bias_LZ: Tensor | None,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_dtype: torch.dtype | None,
+        term_RZ: Tensor | None = None,
+    ) -> tuple[Rows, Tensor | None]:
+        parts, z_width = activation.projections, weights_LZH.shape[1]
+        product = self._product("gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts)
+        dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
+        hidden = self._empty(len(routes), z_width // parts, dtype=dtype)
+        z = None if z_dtype is None else self._empty(len(routes), z_width, dtype=z_dtype)
+        self._launch(
+            products.gate_up, product.grid, *product.arguments,
+            dense_or_none(bias_LZ), dense_or_none(term_RZ), dense(probs_R), hidden, z,
+            hidden.shape[1], **_activation(activation), **product.options,
+        )  # fmt: skip
+        # A row's scale depends on all of its columns, which no one tile has.
+        return self.quantize(hidden, x_TH.rotated) if isinstance(x_TH, Int8Rows) else hidden, z
+
+    def down_backward(
+        self,
+        dy_TH: Tensor,
+        weights_LHI: Weights,
+        routes: Routes,
+        probs_R: Tensor,
+        activation: Activation,
+        z_RZ: Tensor,
+        term_RI: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        product = self._product(
+            "down_backward", dy_TH, routes.tokens, weights_LHI.mT, routes.offsets
+        )
+        height, width = len(routes), weights_LHI.shape[2]
+        dz = self._empty(height, z_RZ.shape[1], dtype=dy_TH.dtype)
+        hidden = self._empty(height, width, dtype=dy_TH.dtype)
+        dprobs = self._empty(height, -(-width // product.options["COLUMNS"]), dtype=torch.float32)
+        self._launch(
+            products.down_backward, product.grid, *product.arguments,
+            dense_or_none(term_RI), dense(probs_R), dense(z_RZ), dz, hidden, dprobs,
+            **_activation(activation), **product.options,
+        )  # fmt: skip
+        return dz, hidden, dprobs.sum(1)
+
+    def weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
+    ) -> None:
+        outer_products.weight_gradient(self._launch, terms, out_LND, accumulate)

@@ -1,0 +1,42 @@
+"""Starting kernels on a device's current stream."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .tiles import INTERPRETER, Tile
+
+
+@dataclass(frozen=True)
+class Launcher:
+    device: torch.device
+    architecture: str
+    multiprocessors: int
+
+    @staticmethod
+    def of(device: torch.device) -> "Launcher":
+        if device.type == "cpu":
+            return Launcher(device, INTERPRETER, 2)
+        gpu = torch.cuda.get_device_properties(device)
+        name = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        return Launcher(device, name, gpu.multi_processor_count)
+
+    def persistent_grid(self, tile: Tile, rows: int, columns: int, experts: int) -> tuple[int]:
+        """As many programs as run at once, or as there can be tiles, however the rows fall."""
+        row_tiles = rows // tile.rows + min(rows, experts)
+        return (min(row_tiles * -(-columns // tile.columns), self.multiprocessors * tile.resident),)
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if all(grid):
+            with self._context():
+                kernel[grid](*arguments, **options)
+
+    def _context(self) -> AbstractContextManager[Any]:
+        if self.device.type == "cpu":
+            import numpy
+
+            return numpy.errstate(all="ignore")  # a GPU does not warn of Inf and NaN either
+        # Triton launches on the current device, wherever the tensors are.
+        return torch.cuda.device(self.device)

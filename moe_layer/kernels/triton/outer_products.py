@@ -1,0 +1,137 @@
+"""Weight gradients: for each expert, the sum of its rows' outer products.
+
+The host knows how many tiles there are but not how long each takes, so these programs are not
+persistent: the GPU hands them out as others finish.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..matrices import Matrices, Stack, stand_in
+from ..protocol import OuterProduct
+from . import tiles
+from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
+from .arithmetic import add_product, store
+from .launch import Launcher
+from .products import tile_position
+
+_FIELDS = tl.constexpr(len(OuterProduct._fields))
+_ROWS_PER_SHARE = 512  # the fewest that are worth a program of their own
+_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+@triton.jit
+def _load_rows(source, gather, ids, is_live, columns, width, GATHERS: tl.constexpr):
+    if GATHERS:
+        ids = tl.load(gather + ids, is_live, 0)
+    mask = is_live[:, None] & (columns < width)[None, :]
+    return tl.load(source + ids[:, None] * width + columns[None, :], mask, 0.0)
+
+
+@triton.jit(do_not_specialize=["term_count", "shares", "accumulates"])
+def sum_outer_products(
+    terms, term_count, shares, out, table, expert_stride, row_stride, column_stride,
+    height, width, accumulates,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, GATHERS_LEFT: tl.constexpr,
+    GATHERS_RIGHT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """`terms` holds the addresses of each `OuterProduct`'s fields. An expert's rows are cut into
+    `shares`, and `out` has a matrix for each."""
+    row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
+    matrix = tl.program_id(0) // (row_tiles * column_tiles)
+    tile = tl.program_id(0) % (row_tiles * column_tiles)
+    down, across = tile_position(tile, row_tiles, column_tiles)
+    rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+
+    sums, summed = tl.full((ROWS, COLUMNS), 0, tl.float32), 0
+    for term in range(term_count):
+        fields = terms + term * _FIELDS
+        left, right = address_at(fields, LEFT), address_at(fields + 1, RIGHT)
+        offsets = address_at(fields + 2, tl.int64) + matrix // shares
+        left_gather, right_gather = (
+            address_at(fields + 3, tl.int64),
+            address_at(fields + 4, tl.int64),
+        )
+        first, last = tl.load(offsets), tl.load(offsets + 1)
+        length = (last - first + shares - 1) // shares
+        first += matrix % shares * length
+        count = tl.maximum(tl.minimum(length, last - first), 0).to(tl.int32)
+        for done in range(0, count, STEP):
+            steps = done + tl.arange(0, STEP)
+            ids, is_live = first + steps, steps < count
+            sums = add_product(
+                _load_rows(left, left_gather, ids, is_live, rows, height, GATHERS_LEFT).trans(),
+                _load_rows(right, right_gather, ids, is_live, columns, width, GATHERS_RIGHT),
+                sums,
+            )
+        summed += count
+
+    places = matrix_of(out, table, expert_stride, matrix) + rows.to(tl.int64)[:, None] * row_stride
+    places += columns.to(tl.int64)[None, :] * column_stride
+    mask = (rows < height)[:, None] & (columns < width)[None, :]
+    if accumulates == 0:
+        store(places, sums, mask)
+    elif summed > 0:
+        store(places, sums + tl.load(places, mask, 0.0).to(tl.float32), mask)
+
+
+def _alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
+    """Dense, with one dtype on each side, and with a gather on a side in all terms or in none."""
+
+    def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[list, list]:
+        dtype = reduce(torch.promote_types, (tensor.dtype for tensor in rows))
+        if any(gather is not None for gather in gathers):
+            gathers = [
+                torch.arange(len(tensor), device=tensor.device) if g is None else dense(g)
+                for tensor, g in zip(rows, gathers, strict=True)
+            ]
+        return [dense(tensor.to(dtype)) for tensor in rows], list(gathers)
+
+    lefts, rights, offsets, left_gathers, right_gathers = zip(*terms, strict=True)
+    (lefts, left_gathers), (rights, right_gathers) = (
+        side(lefts, left_gathers),
+        side(rights, right_gathers),
+    )
+    return list(map(OuterProduct, lefts, rights, map(dense, offsets), left_gathers, right_gathers))
+
+
+def weight_gradient(
+    launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
+) -> None:
+    terms, (experts, height, width) = _alike(terms), out_LND.shape
+    left, right, _, left_gather, right_gather = terms[0]
+    itemsize = max(left.itemsize, right.itemsize)
+    is_regular = (
+        itemsize == 2 and left.dtype == right.dtype and not (height | width) % tiles.ALIGNMENT
+    )
+    depth = sum(len(t.left if t.left_gather is None else t.left_gather) for t in terms) // experts
+    tile = tiles.choose(launch.architecture, "weight_gradient", height, width, depth, is_regular)
+    programs = experts * -(-height // tile.rows) * -(-width // tile.columns)
+    # A small result, such as a router's, would leave most of the GPU idle.
+    shares = max(1, min(4 * launch.multiprocessors // programs, depth // _ROWS_PER_SHARE))
+
+    is_direct = shares == 1 and is_addressable(out_LND)
+    shape = experts * shares, height, width
+    sums = out_LND if is_direct else stand_in(out_LND).new_empty(shape, dtype=torch.float32)
+    launch(
+        sum_outer_products, (programs * shares,),
+        address_table(launch, [tensor for term in terms for tensor in term]), len(terms), shares,
+        *locate(launch, sums), height, width, int(accumulate and is_direct),
+        LEFT=_TYPES[left.dtype], RIGHT=_TYPES[right.dtype], GATHERS_LEFT=left_gather is not None,
+        GATHERS_RIGHT=right_gather is not None, **tile.options(itemsize),
+    )  # fmt: skip
+    if not is_direct:
+        assert isinstance(sums, Tensor)
+        totals = sums.unflatten(0, (experts, shares)).sum(1)
+        pairs = (
+            zip(out_LND, totals, strict=True)
+            if isinstance(out_LND, Matrices)
+            else [(out_LND, totals)]
+        )
+        for out, total in pairs:
+            (out.add_ if accumulate else out.copy_)(total)

@@ -1,0 +1,192 @@
+"""Rotating rows and rounding them to int8, and the way back.
+
+A block is rotated on tensor cores, by a matrix of +-1, and normalised afterwards. The sums are
+made in another order than the reference's, so a value next to a tie may round the other way.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import int8
+from ..int8 import Int8Rows
+from ..matrices import Stack, stand_in
+from .addresses import addressable, dense, locate, matrix_of
+from .arithmetic import add_product, narrow, store
+from .launch import Launcher
+from .tiles import INTERPRETER
+
+_BLOCK = tl.constexpr(int8.BLOCK)
+_BLOCKS_PER_TILE = 64
+_RESIDENT = 2
+_TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+# Adding this rounds a small float32 to the nearest even integer, held in its low bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+# Never evicted, since a CUDA graph may hold the addresses.
+@cache
+def _rotation(tail: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Signs [2, BLOCK, BLOCK] and column norms [2, BLOCK]: of a whole block, and of the tail."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        matrices = torch.zeros(2, int8.BLOCK, int8.BLOCK, dtype=torch.float32)
+        for matrix, size in zip(matrices, (int8.BLOCK, tail or int8.BLOCK), strict=True):
+            ones = torch.ones(size, dtype=torch.float32)
+            matrix[:size, :size] = int8.dequantize(Int8Rows(ones.diag().char(), ones, True)).T
+        return matrices.sign().to(device, dtype), matrices.abs().amax(1).to(device)
+
+
+@triton.jit
+def _rotated(values, signs, norms):
+    sums = add_product(values, signs, tl.full(values.shape, 0, tl.float32))
+    return sums * tl.load(norms + tl.arange(0, _BLOCK))[None, :]
+
+
+@triton.jit
+def _load_blocks(rows, is_live, starts, stride, depth, whole, tail, norms):
+    """Line i of the result is the block of rows[i] that begins at column starts[i], rotated."""
+    columns = starts[:, None] + tl.arange(0, _BLOCK)[None, :]
+    mask = is_live[:, None] & (columns < depth)
+    values = tl.load(rows[:, None] + columns.to(tl.int64) * stride, mask, 0.0)
+    if whole is None:
+        result = values.to(tl.float32)
+    else:
+        result = _rotated(values, whole, norms)
+        if tail is not None:
+            is_tail = starts[:, None] + _BLOCK > depth
+            result = tl.where(is_tail, _rotated(values, tail, norms + _BLOCK), result)
+    return result
+
+
+@triton.jit
+def _largest_bits(values):
+    """As integers, magnitudes keep their order, and NaN comes above Inf."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+
+
+@triton.jit
+def _store_blocks(rows, is_live, starts, depth, values, inverses):
+    columns = starts[:, None] + tl.arange(0, _BLOCK)[None, :]
+    rounded = (values * inverses[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
+    rounded = tl.where(inverses[:, None] > 0, rounded, 0).to(tl.int8)
+    tl.store(rows[:, None] + columns, rounded, is_live[:, None] & (columns < depth))
+
+
+@triton.jit(do_not_specialize=["experts", "dropped_bits"])
+def quantize_rows(
+    source, table, expert_stride, row_stride, column_stride,
+    offsets, signs, norms, out, out_scales, experts, height, depth, dropped_bits,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, HAS_TAIL: tl.constexpr, IS_LONG: tl.constexpr,
+):  # fmt: skip
+    """A tile is BLOCKS blocks of each of ROWS rows. Only what a long row has beyond them is read
+    twice. Scales are rounded up until their `dropped_bits` are zero."""
+    SPAN: tl.constexpr = BLOCKS * _BLOCK
+    square = tl.arange(0, _BLOCK)[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    whole = None if signs is None else tl.load(signs + square)
+    tail = tl.load(signs + _BLOCK * _BLOCK + square) if HAS_TAIL else None
+    lines = tl.arange(0, ROWS * BLOCKS)
+    starts = lines % BLOCKS * _BLOCK
+    start, programs = tl.program_id(0), tl.num_programs(0)
+    for expert in range(experts):
+        tiles = (height + ROWS - 1) // ROWS
+        if offsets is not None:
+            tiles = tl.where(tl.load(offsets + expert + 1) > tl.load(offsets + expert), tiles, 0)
+        matrix = matrix_of(source, table, expert_stride, expert)
+        for tile in tl.range(start, tiles, programs):
+            ids = tl.cast(tile, tl.int64) * ROWS + lines // BLOCKS
+            rows, is_live = matrix + ids * row_stride, ids < height
+            head = _load_blocks(rows, is_live, starts, column_stride, depth, whole, tail, norms)
+            largest = _largest_bits(head)
+            if IS_LONG:
+                for done in range(SPAN, depth, SPAN):
+                    rest = _load_blocks(
+                        rows, is_live, starts + done, column_stride, depth, whole, tail, norms
+                    )
+                    largest = tl.maximum(largest, _largest_bits(rest))
+            largest = tl.max(largest.reshape(ROWS, BLOCKS), 1, keep_dims=True)
+            largest = largest.broadcast_to(ROWS, BLOCKS).reshape(ROWS * BLOCKS)
+
+            is_finite = largest < _INFINITY_BITS
+            scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), _TINY)
+            bits = (scales.to(tl.int32, bitcast=True) + dropped_bits) & ~dropped_bits
+            scales = tl.where(is_finite, bits, _NAN_BITS).to(tl.float32, bitcast=True)
+            inverses = tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
+            ids += tl.cast(expert, tl.int64) * height
+            tl.store(out_scales + ids, scales, is_live & (starts == 0))
+            _store_blocks(out + ids * depth, is_live, starts, depth, head, inverses)
+            if IS_LONG:
+                for done in range(SPAN, depth, SPAN):
+                    rest = _load_blocks(
+                        rows, is_live, starts + done, column_stride, depth, whole, tail, norms
+                    )
+                    _store_blocks(out + ids * depth, is_live, starts + done, depth, rest, inverses)
+        start = (start + programs - tiles % programs) % programs
+
+
+def quantize(
+    launch: Launcher, stack: Stack, rotate: bool, bf16_scales: bool, offsets: Tensor | None = None
+) -> Int8Rows:
+    """[L, N, D] matrices. Given `offsets`, those of experts without rows are left unwritten."""
+    stack = addressable(stack)
+    source, like = locate(launch, stack), stand_in(stack)
+    experts, height, depth = like.shape
+    values = like.new_empty(like.shape, dtype=torch.int8)
+    scales = like.new_empty(experts, height, dtype=torch.float32)
+    tail = depth % int8.BLOCK
+    # fp16 has no wider partner on tensor cores, so its signs are in fp16 too.
+    sign_dtype = torch.float16 if like.dtype == torch.float16 else torch.bfloat16
+    rotation = _rotation(tail, sign_dtype, launch.device) if rotate else (None, None)
+
+    is_regular = source.is_aligned and source.column_stride == 1 and not tail
+    lines = _BLOCKS_PER_TILE if is_regular else 16
+    if launch.architecture == INTERPRETER:
+        lines = min(512, triton.next_power_of_2(max(height, 1) * -(-depth // int8.BLOCK)))
+    # Where columns lie apart, neighbouring rows are what can be read together.
+    blocks = triton.next_power_of_2(-(-depth // int8.BLOCK)) if source.column_stride == 1 else 1
+    blocks = min(blocks, lines)
+    rows = lines // blocks
+    launch(
+        quantize_rows,
+        (min(experts * -(-height // rows), launch.multiprocessors * _RESIDENT),),
+        *source, offsets, *rotation, values, scales, experts, height, depth, 0xFFFF * bf16_scales,
+        ROWS=rows, BLOCKS=blocks, HAS_TAIL=rotate and tail > 0, IS_LONG=depth > blocks * int8.BLOCK,
+        num_warps=4 if is_regular else 8, num_stages=2,
+    )  # fmt: skip
+    return Int8Rows(values, scales, rotate)
+
+
+@triton.jit(do_not_specialize=["height"])
+def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.constexpr):
+    """A program keeps to one block of columns, and so to one rotation."""
+    within = tl.arange(0, _BLOCK)
+    columns = tl.program_id(0) * _BLOCK + within
+    if signs is not None:
+        first = (tl.program_id(0) == depth // _BLOCK).to(tl.int32) * _BLOCK
+        back = tl.load(signs + (first + within[None, :]) * _BLOCK + within[:, None])
+    for tile in range(tl.program_id(1), (height + ROWS - 1) // ROWS, tl.num_programs(1)):
+        ids = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+        places = ids[:, None] * depth + columns[None, :]
+        mask = (ids < height)[:, None] & (columns < depth)[None, :]
+        block = tl.load(values + places, mask, 0).to(tl.float32)
+        if signs is not None:
+            block = _rotated(narrow(block, tl.bfloat16), back, norms + first)
+        store(out + places, block * tl.load(scales + ids, ids < height, 0.0)[:, None], mask)
+
+
+def dequantize(launch: Launcher, rows: Int8Rows, dtype: torch.dtype) -> Tensor:
+    """Of any number of leading axes."""
+    values, scales = dense(rows.values), dense(rows.scales)
+    out, height, depth = torch.empty_like(values, dtype=dtype), scales.numel(), values.shape[-1]
+    tail, blocks = depth % int8.BLOCK, -(-depth // int8.BLOCK)
+    rotation = _rotation(tail, torch.bfloat16, launch.device) if rows.rotated else (None, None)
+    sharers = min(-(-height // _BLOCKS_PER_TILE), -(-launch.multiprocessors * _RESIDENT // blocks))
+    launch(
+        dequantize_rows, (blocks, sharers), values, scales, *rotation, out, height, depth,
+        ROWS=_BLOCKS_PER_TILE, num_warps=8, num_stages=2,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,76 @@
+"""Tile sizes. They follow from shapes alone: a search at run time would let timing change bits."""
+
+from typing import Literal, NamedTuple
+
+import triton
+
+Job = Literal["matmul", "gate_up", "down_backward", "weight_gradient"]
+INTERPRETER = "interpreter"
+# Triton uses wide and asynchronous loads only where it knows sizes to be multiples of this.
+ALIGNMENT = 16
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int  # of one step along the summed axis, so that a tile serves every dtype
+    warps: int
+    stages: int
+    resident: int  # programs that share a multiprocessor, and cover each other's epilogues
+    strips: int = 4  # of columns, in which a product's epilogue takes the tile
+
+    def options(self, itemsize: int) -> dict[str, int]:
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "STEP": self.depth_bytes // itemsize,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+LARGE: dict[str, dict[Job, Tile]] = {
+    "sm_80": {
+        "matmul": Tile(128, 128, 64, 4, 4, 2),
+        "gate_up": Tile(128, 128, 64, 4, 4, 2),
+        "down_backward": Tile(128, 128, 128, 8, 3, 1),
+        "weight_gradient": Tile(128, 128, 64, 4, 5, 2),
+    },
+    "sm_90": {
+        "matmul": Tile(128, 256, 128, 8, 3, 1),
+        "gate_up": Tile(128, 256, 128, 8, 3, 1),
+        "down_backward": Tile(128, 128, 128, 8, 4, 1),
+        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+    },
+    "sm_100": {
+        "matmul": Tile(128, 256, 128, 8, 3, 1),
+        "gate_up": Tile(128, 256, 128, 8, 3, 1),
+        "down_backward": Tile(128, 128, 128, 8, 4, 1),
+        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+    },
+    "gfx942": {
+        "matmul": Tile(128, 256, 128, 8, 2, 1),
+        "gate_up": Tile(128, 256, 128, 8, 2, 1),
+        "down_backward": Tile(128, 128, 128, 8, 2, 1),
+        "weight_gradient": Tile(128, 256, 128, 8, 2, 1),
+    },
+}
+# These two fit the 64 KiB of shared memory that every supported GPU has.
+SMALL = Tile(64, 64, 128, 4, 3, 2, strips=2)
+# For float32 operands and unaligned sizes, which both take many more registers.
+PLAIN = Tile(64, 64, 64, 8, 2, 1, strips=2)
+
+
+def choose(
+    architecture: str, job: Job, rows: int, columns: int, depth: int, is_regular: bool
+) -> Tile:
+    """For one expert's typical product. A regular one has aligned operands of 16 bits or fewer."""
+    if architecture == INTERPRETER:
+        # Its time goes by the number of operations, and hardly by their size.
+        sizes = zip((rows * 3 // 2, columns, 4 * depth), (128, 512, 2048), strict=True)
+        rows, columns, depth = (min(triton.next_power_of_2(max(n, 32)), most) for n, most in sizes)
+        return Tile(rows, columns, depth, 1, 1, 1, strips=2 if job == "gate_up" else 1)
+    if not is_regular:
+        return PLAIN
+    large = LARGE.get(architecture, {}).get(job, SMALL)
+    return large if 2 * rows > large.rows and 2 * columns > large.columns else SMALL

@@ -1,0 +1,161 @@
+"""Compiles, for a GPU that is not there, what real steps of the layer would launch on it.
+
+    python tests/support/ahead_of_time.py sm_90 [--each-tile-once] [SCENARIO ...]
+
+prints a line of JSON for each distinct kernel. Launches take Triton's own way to `triton.compile`,
+so the `ASTSource` has the constants and alignments that it would have on the device.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import moe_layer
+from moe_layer import MoEConfig, MoELayer
+from moe_layer.kernels import Activation, Matrices, OuterProduct, Routes
+from moe_layer.kernels import triton as package
+from moe_layer.kernels.triton.kernels import TritonKernels
+from moe_layer.kernels.triton.launch import Launcher
+
+MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma)[\w.:]*"
+
+
+def step(tokens=512, hidden=2048, width=768, dtype=torch.bfloat16, prepare=None, **options):
+    layer = MoELayer(
+        MoEConfig(hidden, width, 4, 2, backend="triton", **options), None, "meta", dtype
+    )
+    layer.to_empty(device="cpu")
+    if prepare:
+        prepare(layer)
+    x = torch.empty(tokens, hidden, dtype=dtype, requires_grad=True)
+    layer(x).backward(torch.empty_like(x))
+
+
+def adapt(layer):
+    moe_layer.freeze(layer, release=True)
+    moe_layer.add_lora(layer, 16)
+
+
+def separate_matrices():
+    """As Megatron has them, with float32 buffers for their gradients."""
+    kernels = package.kernels_for(None)
+    weights, gradients = (
+        Matrices(tuple(torch.empty(1536, 2048, dtype=dtype) for _ in range(2)))
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    routes = Routes.sort(torch.zeros(512, 1, dtype=torch.int64), 2)
+    x, dz = (torch.empty(512, width, dtype=torch.bfloat16) for width in (2048, 1536))
+    kernels.pack(weights, rotate=True, gated=True)
+    kernels.matmul(dz, weights.mT, routes.offsets, x.dtype)
+    term = OuterProduct(dz, x, routes.offsets, right_gather=routes.tokens)
+    kernels.weight_gradient([term, term], gradients, accumulate=True)
+
+
+def row_lengths():
+    kernels = package.kernels_for(None)
+    for depth in (128, 256, 512, 2880, 4096, 7168, 14336):
+        kernels.quantize(torch.empty(16, depth, dtype=torch.bfloat16), rotate=True)
+    kernels.quantize(torch.empty(16, 2048, dtype=torch.float32), rotate=True)
+    kernels.quantize(torch.empty(2048, 64, dtype=torch.bfloat16).T, rotate=True)
+
+
+def curves():
+    kernels, x = package.kernels_for(None), torch.empty(512, 256, dtype=torch.bfloat16)
+    routes = Routes.sort(torch.zeros(512, 1, dtype=torch.int64), 2)
+    for curve in ("gelu", "quick_gelu", "tanh_gelu", "relu", "relu2"):
+        activation = Activation(curve, gated="relu" not in curve)
+        rest = routes, torch.empty(512), activation
+        weights = x.new_empty(2, 256 * activation.projections, 256)
+        _, z = kernels.gate_up(kernels.quantize(x, True), weights, None, *rest, x.dtype)
+        kernels.down_backward(x, x.new_empty(2, 256, 256), *rest, z)
+
+
+SCENARIOS = {
+    "int8": step,
+    "few rows": lambda: step(tokens=16),
+    "unaligned": lambda: step(hidden=130, width=57),
+    "float": lambda: step(precision="float"),
+    "separate": separate_matrices,
+    "float32": lambda: step(dtype=torch.float32, precision="float"),
+    "float16": lambda: step(dtype=torch.float16, rotate=False),
+    "adapters": lambda: step(prepare=adapt, bias=True),
+    "row lengths": row_lengths,
+    "curves": curves,
+}
+
+
+def resources(compiled):
+    """Registers per thread, and bytes of them spilt."""
+    if "amdgcn" in compiled.asm:
+        text, fields = compiled.asm["amdgcn"], (r"\.vgpr_count:\s+", r"; ScratchSize: ")
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
+            text, fields = subprocess.check_output(command, text=True), ("REG:", "STACK:", "LOCAL:")
+    registers, *spilt = (int(re.search(rf"{field}(\d+)", text)[1]) for field in fields)
+    return registers, sum(spilt)
+
+
+def describe(compiled, arguments, options):
+    code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+    registers, spilt = resources(compiled)
+    return {
+        "kernel": compiled.name,
+        "dtype": str(arguments[0].dtype),
+        "options": {name: v for name, v in options.items() if isinstance(v, int | str)},
+        "shared": compiled.metadata.shared,
+        "registers": registers,
+        "spilt": spilt,
+        "matrix": sorted(set(re.findall(MATRIX_INSTRUCTION, code))),
+        "wide loads": len(re.findall(r"cp\.async\.cg|ld\.global\.v4|_load_dwordx4", code)),
+        "asynchronous": "cp.async" in code,
+        "atomics": bool(re.search(r"\b(atom|red)\.global|_atomic_", code)),
+    }
+
+
+def main(architecture, *words):
+    scenarios = [word for word in words if word != "--each-tile-once"]
+    if architecture.startswith("sm_"):
+        target = GPUTarget("cuda", int(architecture[3:]), 32)
+    else:
+        target = GPUTarget("hip", architecture, 64)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    seen = set()
+
+    class Compiler(Launcher):
+        def __call__(self, kernel, grid, *arguments, **options):
+            if "--each-tile-once" in words:
+                tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
+                if (key := (kernel.__name__, *tile)) in seen:
+                    return
+                seen.add(key)
+            compiled = kernel.warmup(*arguments, grid=grid, **options)
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                facts = describe(compiled, arguments, options)
+                print(json.dumps({"scenario": scenario} | facts), flush=True)
+
+    # Few multiprocessors, so that four experts fill them as a full-size layer fills a GPU.
+    kernels = TritonKernels(Compiler(torch.device("cpu"), architecture, 8))
+    package.why_not, package.kernels_for = lambda device: None, lambda device: kernels
+    for scenario in scenarios or SCENARIOS:
+        SCENARIOS[scenario]()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
