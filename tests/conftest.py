@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import zlib
 
 import pytest
@@ -45,6 +46,12 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backend {backend} cannot run: {obstacle}")
     if not backend and why_no_cpu_kernels():
         raise pytest.UsageError(f"{why_no_cpu_kernels()}, or choose another --backend")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Files without a shared test may import packages that a device's machine lacks."""
+    if config.getoption("backend") and collection_path.match("test_*.py"):
+        return not re.search(r"def test_\w+\([^)]*\bbackend\b", collection_path.read_text()) or None
 
 
 def pytest_generate_tests(metafunc):

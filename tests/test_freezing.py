@@ -5,11 +5,13 @@ import io
 
 import pytest
 import torch
+from support.native import CpuKernels
 from support.oracle import (
     INT8_LIMIT,
     assert_same_bits,
     assert_within,
     error,
+    here,
     layer_results,
     small_config,
 )
@@ -18,7 +20,6 @@ from support.ranks import on_ranks, world
 import moe_layer
 from moe_layer import MoELayer
 from moe_layer.kernels.backends import ISA_VARIABLE
-from moe_layer.kernels.cpu.kernels import CpuKernels
 
 X, DY = torch.randn(2, 40, 48, generator=torch.Generator().manual_seed(0))
 either_way = pytest.mark.parametrize("release", [False, True])
@@ -37,7 +38,7 @@ def frozen(release, **options):
 
 
 def trained_results(layer):
-    return {name: t for name, t in layer_results(layer, X, DY).items() if t is not None}
+    return {name: t for name, t in layer_results(layer, *here(X, DY)).items() if t is not None}
 
 
 @pytest.fixture

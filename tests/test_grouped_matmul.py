@@ -58,7 +58,7 @@ def test_spare_rows_affect_nothing(backend, precision):
 
 def test_autocast_takes_mixed_dtypes(backend):
     rows, weights = torch.randn(6, 32), torch.randn(2, 8, 32).half()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(rows.device.type, torch.bfloat16):
         got = results(grouped_matmul, rows, weights, [2, 4], torch.ones(6, 8), backend=backend)
     assert [t.dtype for t in got.values()] == [torch.bfloat16, torch.float32, torch.float16]
     assert_within(got, results(loop, rows, weights.float(), [2, 4], torch.ones(6, 8)), INT8_LIMIT)

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within, error
 
 from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
-from moe_layer.kernels.cpu.kernels import CpuKernels
 from moe_layer.kernels.reference import ReferenceKernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -15,7 +15,7 @@ REFERENCE = ReferenceKernels()
 
 
 def kernels_of(backend):
-    return select(backend, torch.device("cpu"), torch.float32)
+    return select(backend, torch.get_default_device(), torch.float32)
 
 
 def test_the_forced_instruction_set_is_the_one_that_runs(isa):
@@ -81,7 +81,7 @@ def test_integer_sums_are_exact(backend, depth, fill):
     right[:, 0] = 127  # so that each scale is 1
     rows = Int8Rows(left.to(torch.int8), torch.ones(7), rotated=False)
     got = kernels_of(backend).matmul(rows, right[None].float(), torch.tensor([0, 7]), torch.float32)
-    assert torch.equal(got, (left @ right.T).float())
+    assert torch.equal(got.cpu(), (left.cpu() @ right.cpu().T).float())
 
 
 def test_integer_sums_are_exact_around_the_limits_of_sixteen_bits(isa):

@@ -106,7 +106,7 @@ def test_autocast_gives_the_dtypes_of_a_linear_layer(layer_dtype, x_dtype, preci
     layer = MoELayer(config, dtype=layer_dtype)
     x, dy = torch.randn(2, 64, 64)
     x = x.to(x_dtype).requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         y = layer(x)
     y.backward(dy.bfloat16())
     assert (y.dtype, x.grad.dtype) == (torch.bfloat16, x_dtype)

@@ -9,6 +9,7 @@ from support.oracle import (
     STRATEGIES,
     assert_within,
     error,
+    here,
     layer_results,
     loop_layer,
     small_config,
@@ -34,7 +35,7 @@ def adapted(group=None, rank=2, **options):
 
 
 def results(layer):
-    return {name: t for name, t in layer_results(layer, X, DY).items() if t is not None}
+    return {name: t for name, t in layer_results(layer, *here(X, DY)).items() if t is not None}
 
 
 def merged_results(layer, x=X):
@@ -43,9 +44,10 @@ def merged_results(layer, x=X):
     for name in ("gate_up", "down"):
         a, b = (state[f"experts.lora_{name}_{factor}"] for factor in "ab")
         merged[f"experts.{name}_proj"] = state[f"experts.{name}_proj"] + b @ a * ALPHA / a.shape[1]
+    x, dy = here(x, DY)
     x = x.double().requires_grad_()
     y = loop_layer(layer.config, merged, x)
-    y.backward(DY.double())
+    y.backward(dy.double())
     trained = {n: state[n].grad for n, p in layer.named_parameters() if p.requires_grad}
     return {"y": y.detach(), "x": x.grad} | trained
 

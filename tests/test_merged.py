@@ -1,19 +1,19 @@
 """`merged_matmul` and `merge_swiglu`."""
 
 import copy
+import importlib
 
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model
 from support.memory import Allocations
+from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, INT8_LIMIT, assert_within, error, layer_results
 from support.tiny_models import model_results, tiny_model, tokens
 from torch import nn
 
 from moe_layer import merge_swiglu
 from moe_layer.functional import merged_matmul
-from moe_layer.kernels.cpu.kernels import CpuKernels
 
 precisions = pytest.mark.parametrize(
     ("precision", "limit"), [("float", FP32_LIMIT), ("int8", INT8_LIMIT)]
@@ -169,7 +169,8 @@ def test_dense_layers_and_shared_experts_of_a_real_model_are_merged(merged_calls
 
 
 def with_peft(mlp):
-    get_peft_model(mlp, LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    peft = importlib.import_module("peft")  # which the shared tests of this file do without
+    peft.get_peft_model(mlp, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
 
 
 def quantised(mlp):

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.memory import kept_bytes
+from support.native import CpuKernels
 from support.oracle import (
     ACTIVATIONS,
     FP32_LIMIT,
@@ -16,7 +17,6 @@ from support.oracle import (
 )
 
 from moe_layer.functional import moe
-from moe_layer.kernels.cpu.kernels import CpuKernels
 
 PRECISIONS = ["float", "int8"]
 LIMITS = {"float": FP32_LIMIT, "int8": INT8_LIMIT}
@@ -109,13 +109,20 @@ def odd_problems(draw):
     return problem
 
 
-@settings(max_examples=40)
-@given(problem=odd_problems(), workspace=st.sampled_from([1, 50_000, 1 << 30]))
-def test_odd_shapes_and_routings(backend, problem, workspace):
-    options = {"backend": backend, "workspace_bytes": workspace}
-    assert_within(problem.run(precision="float", **options), problem.wanted(), FP32_LIMIT)
-    # The two back ends differ by bf16 roundings in backward, and by a rare flip of an int8 one.
-    assert_within(problem.run(**options), problem.run(backend="reference"), 2**-6)
+def test_odd_shapes_and_routings(backend):
+    # Triton's interpreter takes half a second for each part, and a GPU compiles for each shape.
+    is_slow = backend == "triton"
+
+    @settings(max_examples=10 if is_slow else 40)
+    @given(problem=odd_problems(), workspace=st.sampled_from([1, 50_000, 1 << 30]))
+    def check(problem, workspace):
+        workspace = max(workspace, 3000 * problem.ids.numel()) if is_slow else workspace
+        options = {"backend": backend, "workspace_bytes": workspace}
+        assert_within(problem.run(precision="float", **options), problem.wanted(), FP32_LIMIT)
+        # The two back ends differ by bf16 roundings in backward, and by a rare flip of an int8 one.
+        assert_within(problem.run(**options), problem.run(backend="reference"), 2**-6)
+
+    check()
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.oracle import here
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 
@@ -17,11 +18,12 @@ FACTORS = torch.tensor([10.0, 10, 100, 100, 1000, 1000])[:, None]  # each row's 
 
 
 def test_a_worked_example_with_its_gradients(backend):
-    x, probs = X.clone().requires_grad_(), PROBS.clone().requires_grad_()
-    rows, indices = token_permute(x, IDS, backend=backend)
+    x, probs, ids, factors = here(X.clone(), PROBS.clone(), IDS, FACTORS)
+    x, probs = x.requires_grad_(), probs.requires_grad_()
+    rows, indices = token_permute(x, ids, backend=backend)
     assert rows.flatten().tolist() == [1, 3, 2, 3, 1, 2]
     assert (indices.tolist(), indices.dtype) == ([4, 0, 2, 5, 1, 3], torch.int32)
-    y = token_unpermute(rows * FACTORS, indices, probs, backend=backend)
+    y = token_unpermute(rows * factors, indices, probs, backend=backend)
     assert_close(y.flatten(), torch.tensor([752.5, 1100, 273]))
     y.backward(torch.tensor([[1.0], [2.0], [4.0]]))
     assert_close(x.grad.flatten(), torch.tensor([752.5, 1100, 364]))
@@ -96,10 +98,11 @@ def test_two_ranges_add_up_to_the_whole(tokens, top_k, hidden, cut, dtype):
 
 
 def test_spare_rows_affect_nothing(backend):
-    rows, indices = token_permute(X, IDS)
+    x, ids, probs = here(X, IDS, PROBS.clone())
+    rows, indices = token_permute(x, ids, backend=backend)
     padded = torch.cat([rows, torch.full((4, 1), torch.nan)]).requires_grad_()
     indices[0] = -1
-    probs = PROBS.clone().requires_grad_()
+    probs.requires_grad_()
     y = token_unpermute(padded, indices, probs, backend=backend)
     y.sum().backward()
     assert_close(y.flatten(), torch.tensor([0.25, 2, 3]))

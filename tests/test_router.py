@@ -122,7 +122,7 @@ def test_renormalised_top_1_warns_and_stays_within_its_token():
 def test_autocast_does_not_merge_close_scores(backend):
     layer, x = transparent_layer(backend=backend, **TOP_1), torch.zeros(2, 16)
     x[:, :2] = torch.tensor([[8.0, 8.01], [8.01, 8.0]])
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         ids, probs = layer.router(x)
     assert (ids.tolist(), probs.dtype) == ([[1], [0]], torch.float32)
 

@@ -43,7 +43,7 @@ class Kernels(Protocol):
     @property
     def takes_spare_rows(self) -> bool:
         """Whether there may be more sorted rows than offsets[-1], so that the host need not know
-        that number. Spare rows are never read. Results have them too, and they may hold anything."""
+        that number. Spare rows are never read. Results have them too, holding anything."""
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""

@@ -79,7 +79,7 @@ def curves():
 
 SCENARIOS = {
     "int8": step,
-    "few rows": lambda: step(tokens=16),
+    "few rows": lambda: step(tokens=16, width=64),
     "unaligned": lambda: step(hidden=130, width=57),
     "float": lambda: step(precision="float"),
     "separate": separate_matrices,
@@ -141,7 +141,7 @@ def main(architecture, *words):
         def __call__(self, kernel, grid, *arguments, **options):
             if "--each-tile-once" in words:
                 tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
-                if (key := (kernel.__name__, *tile)) in seen:
+                if (key := (kernel.__name__, arguments[0].dtype, *tile)) in seen:
                     return
                 seen.add(key)
             compiled = kernel.warmup(*arguments, grid=grid, **options)

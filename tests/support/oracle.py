@@ -71,10 +71,11 @@ class Problem:
         tokens=8, hidden=16, width=24, experts=4, top_k=2, dtype=torch.float32, seed=0, bias=False,
         **options,
     ):  # fmt: skip
-        generator = torch.Generator().manual_seed(seed)
+        drawn = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+        device = torch.get_default_device()
 
         def normal(*shape, scale=1.0):
-            return (torch.randn(*shape, generator=generator) * scale).to(dtype)
+            return (torch.randn(*shape, **drawn) * scale).to(device, dtype)
 
         z = width * (2 if options.get("activation", "swiglu").endswith("glu") else 1)
         leaves = {
@@ -85,7 +86,7 @@ class Problem:
         }
         if bias:
             leaves |= {"gate_up_bias": normal(experts, z), "down_bias": normal(experts, hidden)}
-        ids = torch.rand(tokens, experts, generator=generator).topk(top_k).indices
+        ids = torch.rand(tokens, experts, **drawn).topk(top_k).indices.to(device)
         return Problem(ids, normal(tokens, hidden), leaves, options)
 
     def results(self, function, leaves, dy, frozen=(), **options):
@@ -168,6 +169,11 @@ def transparent_layer(group=None, **options):
     layer = MoELayer(small_config(**options), group)
     torch.nn.init.eye_(layer.router.weight)
     return layer
+
+
+def here(*tensors):
+    """On the device under test, for tensors that are made before it is chosen."""
+    return [tensor.to(torch.get_default_device()) for tensor in tensors]
 
 
 def layer_results(layer, x, dy, **arguments):

@@ -79,9 +79,9 @@ def is_addressable(stack: Stack) -> bool:
 
 def addressable(stack: Stack) -> Stack:
     """Separate matrices are copied only if they differ in layout, or are not aligned."""
-    if isinstance(stack, Matrices):
-        if len({(t.shape, t.dtype, t.device) for t in stack.tensors}) > 1:
-            raise ValueError("weights must have one shape, dtype and device for all experts")
+    tensors = stack.tensors if isinstance(stack, Matrices) else ()
+    if len({(t.shape, t.dtype, t.device) for t in tensors}) > 1:
+        raise ValueError("weights must have one shape, dtype and device for all experts")
     return stack if is_addressable(stack) else torch.stack(list(stack))
 
 

@@ -27,7 +27,7 @@ class _Product(NamedTuple):
 
 
 def _carrier_dtype(rows: Rows, weights: Weights) -> torch.dtype:
-    """Of a product on its way to the next kernel. Only bf16 has float32's range in half the bytes."""
+    """Of a product between two kernels. Only bf16 has float32's range in half the bytes."""
     dtype = stand_in(weights).dtype if isinstance(rows, Int8Rows) else rows.dtype
     return dtype if dtype == torch.bfloat16 else torch.float32
 

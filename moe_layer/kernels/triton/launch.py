@@ -18,7 +18,7 @@ class Launcher:
     @staticmethod
     def of(device: torch.device) -> "Launcher":
         if device.type == "cpu":
-            return Launcher(device, INTERPRETER, 2)
+            return Launcher(device, INTERPRETER, 1)
         gpu = torch.cuda.get_device_properties(device)
         name = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         return Launcher(device, name, gpu.multi_processor_count)

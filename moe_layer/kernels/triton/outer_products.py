@@ -6,6 +6,7 @@ persistent: the GPU hands them out as others finish.
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 import triton
@@ -83,7 +84,7 @@ def sum_outer_products(
 def _alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
     """Dense, with one dtype on each side, and with a gather on a side in all terms or in none."""
 
-    def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[list, list]:
+    def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[Any, Any]:
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in rows))
         if any(gather is not None for gather in gathers):
             gathers = [

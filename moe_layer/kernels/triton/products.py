@@ -4,8 +4,9 @@ Programs are persistent. Each walks through the experts and takes every n-th til
 the host need not know how the rows fall. A tile never holds rows of two experts, and one program
 makes all of its sums. Row numbers are int64, and so is the offset of every row's start.
 
-Epilogues take a tile in strips of columns, since a whole one would not fit in registers. Scales
-are None unless the operands are int8.
+Epilogues take a tile in strips of columns, since a whole one would not fit in registers. For
+the same reason their addresses are not hoisted out of the loops (`disable_licm`). Scales are None
+unless the operands are int8.
 """
 
 import triton
@@ -40,10 +41,10 @@ def _group(offsets, expert, start, column_tiles, ROWS: tl.constexpr):
 @triton.jit
 def _product(
     rows, row_scales, gather, ids, last,
-    matrix, weight_scales, output_stride, depth_stride, first_output, columns, has_column,
-    depth, STEP: tl.constexpr,
+    matrix, output_stride, depth_stride, columns, has_column, depth, STEP: tl.constexpr,
 ):  # fmt: skip
-    """The float32 tile. Rows past the expert's last repeat it, so their loads need no mask."""
+    """The float32 tile, but for the weights' scales. Rows past the expert's last repeat it, so
+    their loads need no mask."""
     sources = tl.minimum(ids, last - 1)
     if gather is not None:
         sources = tl.load(gather + sources)
@@ -65,7 +66,6 @@ def _product(
         right += tl.cast(depth_stride, tl.int64) * STEP
     if row_scales is not None:
         sums = sums.to(tl.float32) * tl.load(row_scales + sources)[:, None]
-        sums *= tl.load(weight_scales + first_output + columns, has_column, 0.0)[None, :]
     return sums
 
 
@@ -109,6 +109,12 @@ def _load_strip(source, like, top, last, row_length, column, width):
     return tl.load(source + start + places, mask, 0.0).to(tl.float32)
 
 
+@triton.jit
+def _per_column(source, like, column, width):
+    columns = column + tl.arange(0, like.shape[1])
+    return tl.load(source + columns, columns < width, 0.0).to(tl.float32)[None, :]
+
+
 @triton.jit(do_not_specialize=["experts"])
 def matmul(
     rows, row_scales, gather,
@@ -118,33 +124,35 @@ def matmul(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
 ):  # fmt: skip
     column_tiles = (outputs + COLUMNS - 1) // COLUMNS
-    start = tl.program_id(0)
-    for expert in range(experts):
+    start, programs = tl.program_id(0), tl.num_programs(0)
+    for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in range(start, row_tiles * column_tiles, tl.num_programs(0)):
+        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, columns = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
             sums = _product(
                 rows, row_scales, gather, top + tl.arange(0, ROWS), last,
-                matrix_of(weights, table, expert_stride, expert), weight_scales, output_stride,
-                depth_stride, tl.cast(expert, tl.int64) * outputs, columns, columns < outputs,
-                depth, STEP,
+                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
+                columns, columns < outputs, depth, STEP,
             )  # fmt: skip
             strips = _strips(sums, STRIPS)
             for i in tl.static_range(STRIPS):
                 column = across * COLUMNS + i * (COLUMNS // STRIPS)
-                _store_strip(out, strips[i], top, last, outputs, column, outputs)
+                strip = strips[i]
+                if weight_scales is not None:
+                    scales = weight_scales + tl.cast(expert, tl.int64) * outputs
+                    strip *= _per_column(scales, strip, column, outputs)
+                _store_strip(out, strip, top, last, outputs, column, outputs)
         start = following
 
 
 @triton.jit
-def _finish_z(sums, bias, first_output, term, z, top, last, outputs, shift, unit, width):
-    """Adds the rest of z to a strip of the projection that begins at column `shift`, and keeps it."""
+def _finish_z(sums, scales, bias, first_output, term, z, top, last, outputs, shift, unit, width):
+    """Completes and keeps a strip of the projection whose columns of z begin at `shift`."""
+    if scales is not None:
+        sums *= _per_column(scales + first_output + shift, sums, unit, width)
     if bias is not None:
-        units = unit + tl.arange(0, sums.shape[1])
-        sums += tl.load(bias + first_output + shift + units, units < width, 0.0).to(tl.float32)[
-            None, :
-        ]
+        sums += _per_column(bias + first_output + shift, sums, unit, width)
     if term is not None:
         sums += _load_strip(term + shift, sums, top, last, outputs, unit, width)
     if z is not None:
@@ -164,31 +172,31 @@ def gate_up(
     """A gated tile has gate columns in its left half, and their up columns in its right."""
     UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     column_tiles = (width + UNITS - 1) // UNITS
-    start = tl.program_id(0)
-    for expert in range(experts):
+    start, programs = tl.program_id(0), tl.num_programs(0)
+    for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in range(start, row_tiles * column_tiles, tl.num_programs(0)):
+        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, first_output = first + down * ROWS, tl.cast(expert, tl.int64) * outputs
             ids, units = top + tl.arange(0, ROWS), across * UNITS + tl.arange(0, COLUMNS) % UNITS
             sums = _product(
                 rows, row_scales, gather, ids, last,
-                matrix_of(weights, table, expert_stride, expert), weight_scales, output_stride,
-                depth_stride, first_output, units + tl.arange(0, COLUMNS) // UNITS * width,
-                units < width, depth, STEP,
+                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
+                units + tl.arange(0, COLUMNS) // UNITS * width, units < width, depth, STEP,
             )  # fmt: skip
             strips = _strips(sums, STRIPS)
             prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
             for i in tl.static_range(STRIPS // 2 if GATED else STRIPS):
                 unit = across * UNITS + i * (COLUMNS // STRIPS)
                 gate = _finish_z(
-                    strips[i], bias, first_output, term, z, top, last, outputs, 0, unit, width
-                )
+                    strips[i], weight_scales, bias, first_output, term, z, top, last, outputs, 0,
+                    unit, width,
+                )  # fmt: skip
                 value, _ = value_and_backward(gate, gate, clamp, CURVE)
                 if GATED:
                     up = _finish_z(
-                        strips[i + STRIPS // 2], bias, first_output, term, z, top, last, outputs,
-                        width, unit, width,
+                        strips[i + STRIPS // 2], weight_scales, bias, first_output, term, z, top,
+                        last, outputs, width, unit, width,
                     )  # fmt: skip
                     value *= up_factor(up, clamp, offset)
                 _store_strip(hidden, value * prob, top, last, width, unit, width)
@@ -228,17 +236,17 @@ def down_backward(
 ):  # fmt: skip
     """Each tile writes its own share of dprobs, so that no atomic decides the order of the sum."""
     column_tiles = (width + COLUMNS - 1) // COLUMNS
-    start = tl.program_id(0)
-    for expert in range(experts):
+    start, programs = tl.program_id(0), tl.num_programs(0)
+    for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in range(start, row_tiles * column_tiles, tl.num_programs(0)):
+        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, units = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
             ids = top + tl.arange(0, ROWS)
             sums = _product(
                 rows, row_scales, gather, ids, last,
-                matrix_of(weights, table, expert_stride, expert), weight_scales, output_stride,
-                depth_stride, 0, units, units < width, depth, STEP,
+                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
+                units, units < width, depth, STEP,
             )  # fmt: skip
             strips, share = _strips(sums, STRIPS), tl.full((ROWS,), 0, tl.float32)
             prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
@@ -247,7 +255,8 @@ def down_backward(
                 if term is not None:
                     incoming += _load_strip(term, incoming, top, last, width, unit, width)
                 terms = _through_activation(
-                    incoming, prob, z, dz, hidden, top, last, unit, width, clamp, offset, CURVE, GATED
+                    incoming, prob, z, dz, hidden, top, last, unit, width, clamp, offset,
+                    CURVE, GATED,
                 )  # fmt: skip
                 share += tl.sum(terms, 1)
             tl.store(dprobs_by_tile + ids * column_tiles + across, share, ids < last)

@@ -97,7 +97,7 @@ def quantize_rows(
         if offsets is not None:
             tiles = tl.where(tl.load(offsets + expert + 1) > tl.load(offsets + expert), tiles, 0)
         matrix = matrix_of(source, table, expert_stride, expert)
-        for tile in tl.range(start, tiles, programs):
+        for tile in range(start, tiles, programs):
             ids = tl.cast(tile, tl.int64) * ROWS + lines // BLOCKS
             rows, is_live = matrix + ids * row_stride, ids < height
             head = _load_blocks(rows, is_live, starts, column_stride, depth, whole, tail, norms)

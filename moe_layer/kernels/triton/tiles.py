@@ -23,7 +23,7 @@ class Tile(NamedTuple):
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
-            "STEP": self.depth_bytes // itemsize,
+            "STEP": max(16, self.depth_bytes // itemsize),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
@@ -31,10 +31,10 @@ class Tile(NamedTuple):
 
 LARGE: dict[str, dict[Job, Tile]] = {
     "sm_80": {
-        "matmul": Tile(128, 128, 64, 4, 4, 2),
-        "gate_up": Tile(128, 128, 64, 4, 4, 2),
-        "down_backward": Tile(128, 128, 128, 8, 3, 1),
-        "weight_gradient": Tile(128, 128, 64, 4, 5, 2),
+        "matmul": Tile(128, 128, 64, 8, 5, 1),
+        "gate_up": Tile(128, 128, 64, 8, 5, 1),
+        "down_backward": Tile(128, 128, 64, 8, 5, 1),
+        "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
     },
     "sm_90": {
         "matmul": Tile(128, 256, 128, 8, 3, 1),
@@ -52,13 +52,13 @@ LARGE: dict[str, dict[Job, Tile]] = {
         "matmul": Tile(128, 256, 128, 8, 2, 1),
         "gate_up": Tile(128, 256, 128, 8, 2, 1),
         "down_backward": Tile(128, 128, 128, 8, 2, 1),
-        "weight_gradient": Tile(128, 256, 128, 8, 2, 1),
+        "weight_gradient": Tile(128, 256, 64, 8, 2, 1),
     },
 }
 # These two fit the 64 KiB of shared memory that every supported GPU has.
 SMALL = Tile(64, 64, 128, 4, 3, 2, strips=2)
 # For float32 operands and unaligned sizes, which both take many more registers.
-PLAIN = Tile(64, 64, 64, 8, 2, 1, strips=2)
+PLAIN = Tile(64, 64, 32, 8, 2, 2, strips=2)
 
 
 def choose(

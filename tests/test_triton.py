@@ -1,0 +1,216 @@
+"""What the shared tests do not reach: the GPUs' own tiles, spare rows, tables and other ranks."""
+
+import weakref
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import interpreter
+from support.commands import PYTHON, run
+from support.oracle import (
+    FP32_LIMIT,
+    INT8_LIMIT,
+    STRATEGIES,
+    Problem,
+    assert_same_bits,
+    assert_within,
+    error,
+    share_of,
+)
+from support.ranks import on_ranks, world
+
+from moe_layer.comm import pairwise, transport
+from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, select
+from moe_layer.kernels import triton as package
+from moe_layer.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+on_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+
+
+def kernels_of(backend, architecture=None):
+    """With an `architecture`, the interpreter runs its tiles. A GPU always runs its own."""
+    from moe_layer.kernels.triton.kernels import TritonKernels
+    from moe_layer.kernels.triton.launch import Launcher
+
+    device = torch.get_default_device()
+    if architecture and device.type == "cpu":
+        return TritonKernels(Launcher(device, architecture, 3))
+    return select(backend, device, torch.float32)
+
+
+@on_triton
+@pytest.mark.parametrize(
+    ("architecture", "hidden", "width"),
+    [("sm_80", 144, 80), ("sm_90", 272, 144), ("sm_89", 80, 48), ("gfx942", 70, 35)],
+)
+def test_the_tiles_of_gpus_match_the_loop(backend, monkeypatch, architecture, hidden, width):
+    kernels = kernels_of(backend, architecture)
+    monkeypatch.setattr(package, "kernels_for", lambda device: kernels)
+    problem = Problem.make(200, hidden, width, 3, 1, torch.bfloat16, bias=True)
+    problem.ids = torch.tensor([0] * 129 + [-1] * 4 + [2] * 67)[:, None]
+    assert_within(problem.run(backend=backend), problem.wanted(), INT8_LIMIT)
+
+
+@on_triton
+def test_every_tile_is_visited_once_where_rows_fill_more_than_a_band(backend):
+    rows, weights = torch.randn(660, 16).bfloat16(), torch.randn(3, 80, 16).bfloat16()
+    arguments = rows, weights, torch.tensor([0, 70, 70, 660]), torch.float32
+    assert (
+        error(kernels_of(backend, "sm_89").matmul(*arguments), REFERENCE.matmul(*arguments)) < 1e-6
+    )
+
+
+@on_triton
+@pytest.mark.parametrize(
+    ("depth", "dtype", "transposed"),
+    [
+        (1, torch.float32, False),
+        (383, torch.float16, False),
+        (300, torch.bfloat16, True),
+        (768, torch.bfloat16, False),
+        (8320, torch.float32, False),
+    ],
+)
+def test_quantisation_is_the_references_but_for_near_ties(backend, depth, dtype, transposed):
+    kernels, weights = kernels_of(backend, "sm_90"), torch.randn(1, 9, depth).to(dtype)
+    weights[0, 0], weights[0, 1, -1], weights[0, 2, 0] = 0, torch.nan, -torch.inf
+    weights = weights.mT.contiguous().mT if transposed else weights
+    got, wanted = (k.unpack(k.pack(weights, True, False), 0) for k in (kernels, REFERENCE))
+    differences = (got.values.int() - wanted.values.int()).abs()
+    assert differences.max() <= 1
+    assert differences.sum() <= differences.numel() // 1000
+    torch.testing.assert_close(got.scales, wanted.scales, rtol=0, atol=0, equal_nan=True)
+    back = (k.dequantize(got, torch.float32) for k in (kernels, REFERENCE))
+    torch.testing.assert_close(*back, equal_nan=True)
+
+
+@on_triton
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("curve", ["silu", "gelu", "quick_gelu", "tanh_gelu", "relu", "relu2"])
+def test_activations_hold_far_from_zero(backend, curve, gated):
+    activation = Activation(curve, gated, offset=-0.5)
+    gate = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-1e4, -90.0, 90.0, 1e4])])
+    z = torch.stack([gate, gate.cos()][: activation.projections], dim=1)
+    routes, probs = Routes.sort(torch.zeros(len(z), 1, dtype=torch.int64), 1), torch.rand(len(z))
+    arguments = torch.ones(len(z), 1), torch.ones(1, 1, 1), routes, probs, activation, z
+    got, wanted = (k.down_backward(*arguments) for k in (kernels_of(backend), REFERENCE))
+    torch.testing.assert_close(got, wanted, rtol=1e-5, atol=4e-6)
+
+
+@on_triton
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16, torch.float32])
+def test_float32_operands_keep_all_their_bits(backend, narrow):
+    kernels, offsets, x = kernels_of(backend), torch.tensor([0, 32]), torch.randn(32, 32)
+    identity, out = torch.eye(32, dtype=narrow), torch.empty(1, 32, 32)
+    assert error(kernels.matmul(x, identity[None], offsets, torch.float32), x) < 2e-7
+    kernels.weight_gradient([OuterProduct(identity, x, offsets)], out, False)
+    assert error(out[0], x) < 2e-7
+
+
+@on_triton
+@pytest.mark.parametrize(("rows", "shift"), [(40, 0), (40, 1), (3200, 0)])
+def test_weight_gradients_add_terms_into_separate_matrices(backend, rows, shift):
+    """Unaligned matrices take another way, and so do rows so many that programs share them."""
+    dz, x, gather = torch.randn(rows, 16), torch.randn(30, 32), torch.randint(30, (rows,))
+    dz[-3:] = torch.nan
+    terms = [
+        OuterProduct(dz, x, torch.tensor([0, 7, 7, rows - 3]), right_gather=gather),
+        OuterProduct(dz[:30].bfloat16(), x, torch.tensor([0, 30, 30, 30])),
+    ]
+    flat = torch.randn(3 * 512 + shift)
+    wanted = flat[shift:].view(3, 16, 32).clone()
+    REFERENCE.weight_gradient(terms, wanted, True)
+    buffers = Matrices(tuple(flat[shift:].view(3, 16, 32).unbind()))
+    kernels_of(backend).weight_gradient(terms, buffers, True)
+    assert error(torch.stack(list(buffers)), wanted) < FP32_LIMIT
+
+
+@on_triton
+def test_separate_matrices_are_read_where_they_lie(backend, monkeypatch):
+    weights = Matrices(tuple(torch.randn(16, 16) for _ in range(35)))
+    arguments = torch.randn(2, 16), weights, torch.tensor([0] + [1] * 34 + [2]), torch.float32
+    monkeypatch.setattr(torch, "stack", None)
+    assert error(kernels_of(backend).matmul(*arguments), REFERENCE.matmul(*arguments)) < FP32_LIMIT
+    with pytest.raises(ValueError, match="one shape, dtype and device"):
+        kernels_of(backend).pack(Matrices((weights[0], weights[1][:3])), True, False)
+
+
+@on_triton
+def test_offsets_past_32_bits(backend):
+    """Of the two GiB, only a few pages are touched."""
+    values = torch.empty(2**27 + 1, 16, dtype=torch.int8)
+    scales, gather = torch.empty(len(values)), torch.tensor([len(values) - 1, 0])
+    values[gather], scales[gather] = torch.randint(-127, 128, (2, 16)).char(), 1
+    rows = Int8Rows(values, scales, False)
+    arguments = rows, torch.randn(1, 16, 16), torch.tensor([0, 2]), torch.float32, gather
+    assert error(kernels_of(backend).matmul(*arguments), REFERENCE.matmul(*arguments)) < 1e-6
+
+
+@on_triton
+def test_what_fresh_memory_holds_changes_no_bit(backend, monkeypatch):
+    problem = Problem.make(12, bias=True)
+    problem.ids[::3], problem.ids[problem.ids == 1] = -1, 2
+    wanted = problem.run(backend=backend)
+    monkeypatch.setattr(
+        type(kernels_of(backend)),
+        "_empty",
+        lambda _, *shape, dtype: torch.full(
+            shape, torch.nan, dtype=dtype, device=problem.dy.device
+        ),
+    )
+    assert_same_bits(problem.run(backend=backend), wanted)
+
+
+def test_a_bad_id_is_an_assertion_on_the_device():
+    problem = Problem.make()
+    problem.ids[0, 0] = 4
+    with pytest.raises(RuntimeError, match=r"expert_ids must be in \[0, 4\)"):
+        problem.run(backend="triton")
+
+
+def test_cpu_tensors_are_refused_without_the_interpreter():
+    code = "import torch, moe_layer.kernels as k; k.select('triton', torch.device('cpu'), None)"
+    stderr = run(*PYTHON, "-c", code, status=1, TRITON_INTERPRET="0").stderr
+    assert "backend='triton' cannot run: the tensors are on cpu" in stderr
+
+
+@on_ranks(2)
+def test_every_strategy_on_two_ranks():
+    interpreter.speed_up()
+    rank, counts = dist.get_rank(), [13, 7]
+    for precision, limit in (("float", FP32_LIMIT), ("int8", INT8_LIMIT)):
+        problem = Problem.make(sum(counts), 48, 32, bias=True)
+        wanted = share_of(problem.wanted(), rank, counts)
+        for strategy in STRATEGIES if precision == "int8" else ["fused"]:
+            options = {"strategy": strategy, "precision": precision, "backend": "triton"}
+            assert_within(problem.share(rank, counts).run(group=world(), **options), wanted, limit)
+
+
+@on_ranks(2)
+def test_buffers_outlive_a_transfer_that_runs_as_late_as_it_may():
+    """As on another stream: nothing moves until the wait, and the library holds no buffer."""
+    exchange, waits = dist.all_to_all_single, []
+
+    def late(received, rows, *rest, async_op):
+        received.view(torch.uint8).fill_(255)
+        buffers, sent = (weakref.ref(received), weakref.ref(rows)), rows.clone()
+
+        def wait():
+            received, rows = (buffer() for buffer in buffers)
+            assert torch.equal(rows, sent)
+            waits.append(exchange(received, rows, *rest))
+
+        return SimpleNamespace(wait=wait)
+
+    problem = Problem.make(20).share(dist.get_rank(), [13, 7])
+    for strategy in STRATEGIES:
+        wanted = problem.run(group=world(), strategy=strategy)
+        with (
+            mock.patch.object(pairwise, "start", transport._start_collective),
+            mock.patch.object(dist, "all_to_all_single", late),
+        ):
+            assert_same_bits(problem.run(group=world(), strategy=strategy), wanted)
+    assert len(waits) >= 5 * len(STRATEGIES)
