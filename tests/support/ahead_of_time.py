@@ -86,6 +86,7 @@ SCENARIOS = {
     "float32": lambda: step(dtype=torch.float32, precision="float"),
     "float16": lambda: step(dtype=torch.float16, rotate=False),
     "adapters": lambda: step(prepare=adapt, bias=True),
+    "sizes of 1": lambda: step(tokens=1, hidden=1, width=1, bias=True),
     "row lengths": row_lengths,
     "curves": curves,
 }

@@ -16,6 +16,8 @@ from . import combine, outer_products, products, quantization, tiles
 from .addresses import addressable, dense, dense_or_none, locate
 from .launch import Launcher
 
+_THIN = 64
+
 
 class _Product(NamedTuple):
     """What all the kernels in `products` are launched with."""
@@ -65,7 +67,9 @@ class TritonKernels:
         if isinstance(weights, PackedWeights):
             packed = Int8Rows(weights.values, weights.scales, weights.rotated)
             return self.dequantize(packed, rows.dtype).mT, None
-        if rows.itemsize == 2 and weights[0].dtype != rows.dtype:  # as autocast would
+        # As autocast would. Adapters and biases are thin, and cheap to multiply unrounded.
+        is_thin = min(weights.shape[1:]) <= _THIN
+        if rows.itemsize == 2 and weights[0].dtype != rows.dtype and not is_thin:
             if isinstance(weights, Matrices):
                 cast = tuple(matrix.to(rows.dtype) for matrix in weights.tensors)
                 return addressable(Matrices(cast, weights.transposed)), None
@@ -80,22 +84,26 @@ class TritonKernels:
         weights: Weights,
         offsets: Tensor,
         parts: int = 1,
+        widest: int | None = None,
     ) -> _Product:
-        """`parts` is the number of projections that lie side by side in the outputs."""
+        """`parts` is the number of projections that lie side by side in the outputs. An epilogue
+        with more to hold than usual limits the tile to `widest` columns."""
         launch, offsets = self._launch, dense(offsets)
         values, scales = (rows.values, rows.scales) if isinstance(rows, Int8Rows) else (rows, None)
         stack, weight_scales = self._matching(weights, rows, offsets)
         located, (experts, outputs, depth) = locate(launch, stack), stack.shape
         height = len(values if gather is None else gather)
         is_aligned = located.is_aligned and not (outputs // parts | depth) % tiles.ALIGNMENT
-        is_regular = is_aligned and values.itemsize <= 2
+        is_regular = is_aligned and values.itemsize <= 2 and located.first.dtype == values.dtype
         tile = tiles.choose(launch.architecture, job, height // experts, outputs, depth, is_regular)
+        tile = tile._replace(columns=min(tile.columns, widest or tile.columns))
         arguments = (
             *(dense(values), dense_or_none(scales), dense_or_none(gather)),
             *(*located, weight_scales, offsets, experts, outputs, depth),
         )
         grid = launch.persistent_grid(tile, height, outputs, experts)
-        options = tile.options(values.itemsize) | {"STRIPS": tile.strips}
+        options = tile.options(max(values.itemsize, located.first.itemsize))
+        options |= {"STRIPS": tile.strips} | ({} if is_regular else launch.all_registers)
         return _Product(grid, arguments, options, stack)
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -157,7 +165,11 @@ class TritonKernels:
         term_RZ: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         parts, z_width = activation.projections, weights_LZH.shape[1]
-        product = self._product("gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts)
+        is_usual = bias_LZ is None and term_RZ is None and activation.curve == "silu"
+        widest = None if is_usual else 128
+        product = self._product(
+            "gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts, widest
+        )
         dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
         hidden = self._empty(len(routes), z_width // parts, dtype=dtype)
         z = None if z_dtype is None else self._empty(len(routes), z_width, dtype=z_dtype)

@@ -23,6 +23,11 @@ class Launcher:
         name = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
         return Launcher(device, name, gpu.multi_processor_count)
 
+    @property
+    def all_registers(self) -> dict[str, int]:
+        """A launch option for small kernels, where ptxas would spill to fit more programs."""
+        return {"maxnreg": 255} if self.architecture.startswith("sm_") else {}
+
     def persistent_grid(self, tile: Tile, rows: int, columns: int, experts: int) -> tuple[int]:
         """As many programs as run at once, or as there can be tiles, however the rows fall."""
         row_tiles = rows // tile.rows + min(rows, experts)

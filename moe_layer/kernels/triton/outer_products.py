@@ -27,11 +27,15 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 
 @triton.jit
-def _load_rows(source, gather, ids, is_live, columns, width, GATHERS: tl.constexpr):
+def _load_rows(
+    source, gather, ids, is_live, columns, width, GATHERS: tl.constexpr, AXIS: tl.constexpr
+):
+    """The rows lie along AXIS. Transposing afterwards would keep sm_80 from loading ahead."""
     if GATHERS:
         ids = tl.load(gather + ids, is_live, 0)
-    mask = is_live[:, None] & (columns < width)[None, :]
-    return tl.load(source + ids[:, None] * width + columns[None, :], mask, 0.0)
+    ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
+    columns = tl.expand_dims(columns, AXIS)
+    return tl.load(source + ids * width + columns, is_live & (columns < width), 0.0)
 
 
 @triton.jit(do_not_specialize=["term_count", "shares", "accumulates"])
@@ -66,8 +70,8 @@ def sum_outer_products(
             steps = done + tl.arange(0, STEP)
             ids, is_live = first + steps, steps < count
             sums = add_product(
-                _load_rows(left, left_gather, ids, is_live, rows, height, GATHERS_LEFT).trans(),
-                _load_rows(right, right_gather, ids, is_live, columns, width, GATHERS_RIGHT),
+                _load_rows(left, left_gather, ids, is_live, rows, height, GATHERS_LEFT, 1),
+                _load_rows(right, right_gather, ids, is_live, columns, width, GATHERS_RIGHT, 0),
                 sums,
             )
         summed += count

@@ -155,7 +155,7 @@ def quantize(
         (min(experts * -(-height // rows), launch.multiprocessors * _RESIDENT),),
         *source, offsets, *rotation, values, scales, experts, height, depth, 0xFFFF * bf16_scales,
         ROWS=rows, BLOCKS=blocks, HAS_TAIL=rotate and tail > 0, IS_LONG=depth > blocks * int8.BLOCK,
-        num_warps=4 if is_regular else 8, num_stages=2,
+        num_warps=4 if is_regular else 8, num_stages=2, **launch.all_registers,
     )  # fmt: skip
     return Int8Rows(values, scales, rotate)
 

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 LARGE: dict[str, dict[Job, Tile]] = {
     "sm_80": {
         "matmul": Tile(128, 128, 64, 8, 5, 1),
-        "gate_up": Tile(128, 128, 64, 8, 5, 1),
+        "gate_up": Tile(128, 64, 128, 8, 4, 1, strips=2),
         "down_backward": Tile(128, 128, 64, 8, 5, 1),
         "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
     },
