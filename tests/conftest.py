@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -64,13 +65,29 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", cases, indirect=True)
 
 
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def left_to_the_full_run(items):
+    """Triton's interpreter is slow, so without `--backend triton` a shared test of ten or more
+    cases runs every fifth of them there."""
+    cases = defaultdict(list)
+    for item in items:
+        if backend_of(item) == "triton" and not item.path.match("test_triton*"):
+            cases[item.function].append(item)
+    long = (each for each in cases.values() if len(each) >= 10)
+    return {item for each in long for index, item in enumerate(each) if index % 5}
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("backend")
     shard, shards = map(int, config.getoption("shard").split("/"))
+    cases = instruction_sets() if chosen == "cpu" else [chosen]
+    left_out = left_to_the_full_run(items)
 
     def is_wanted(item):
-        case = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        fits = not chosen or case in (instruction_sets() if chosen == "cpu" else [chosen])
+        fits = backend_of(item) in cases if chosen else item not in left_out
         return fits and zlib.crc32(item.nodeid.encode()) % shards == shard
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
