@@ -102,8 +102,9 @@ class TritonKernels:
             *(*located, weight_scales, offsets, experts, outputs, depth),
         )
         grid = launch.persistent_grid(tile, height, outputs, experts)
+        is_small = tile in (tiles.SMALL, tiles.PLAIN)
         options = tile.options(max(values.itemsize, located.first.itemsize))
-        options |= {"STRIPS": tile.strips} | ({} if is_regular else launch.all_registers)
+        options |= {"STRIPS": tile.strips} | (launch.all_registers if is_small else {})
         return _Product(grid, arguments, options, stack)
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
