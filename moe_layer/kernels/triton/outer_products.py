@@ -19,7 +19,7 @@ from . import tiles
 from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
 from .arithmetic import add_product, store
 from .launch import Launcher
-from .products import tile_position
+from .products import column_strips, tile_position
 
 _FIELDS = tl.constexpr(len(OuterProduct._fields))
 _ROWS_PER_SHARE = 512  # the fewest that are worth a program of their own
@@ -76,13 +76,16 @@ def sum_outer_products(
             )
         summed += count
 
-    places = matrix_of(out, table, expert_stride, matrix) + rows.to(tl.int64)[:, None] * row_stride
-    places += columns.to(tl.int64)[None, :] * column_stride
-    mask = (rows < height)[:, None] & (columns < width)[None, :]
-    if accumulates == 0:
-        store(places, sums, mask)
-    elif summed > 0:
-        store(places, sums + tl.load(places, mask, 0.0).to(tl.float32), mask)
+    starts = matrix_of(out, table, expert_stride, matrix) + rows.to(tl.int64)[:, None] * row_stride
+    strips = column_strips(sums, 2)
+    for i in tl.static_range(2):
+        strip = across * COLUMNS + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        places = starts + strip.to(tl.int64)[None, :] * column_stride
+        mask = (rows < height)[:, None] & (strip < width)[None, :]
+        if accumulates == 0:
+            store(places, strips[i], mask)
+        elif summed > 0:
+            store(places, strips[i] + tl.load(places, mask, 0.0).to(tl.float32), mask)
 
 
 def _alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:

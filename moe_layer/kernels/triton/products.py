@@ -75,7 +75,7 @@ def _halves(tile):
 
 
 @triton.jit
-def _strips(tile, STRIPS: tl.constexpr):
+def column_strips(tile, STRIPS: tl.constexpr):
     if STRIPS == 1:
         return (tile,)
     elif STRIPS == 2:
@@ -135,7 +135,7 @@ def matmul(
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 columns, columns < outputs, depth, STEP,
             )  # fmt: skip
-            strips = _strips(sums, STRIPS)
+            strips = column_strips(sums, STRIPS)
             for i in tl.static_range(STRIPS):
                 column = across * COLUMNS + i * (COLUMNS // STRIPS)
                 strip = strips[i]
@@ -184,7 +184,7 @@ def gate_up(
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units + tl.arange(0, COLUMNS) // UNITS * width, units < width, depth, STEP,
             )  # fmt: skip
-            strips = _strips(sums, STRIPS)
+            strips = column_strips(sums, STRIPS)
             prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
             for i in tl.static_range(STRIPS // 2 if GATED else STRIPS):
                 unit = across * UNITS + i * (COLUMNS // STRIPS)
@@ -248,7 +248,7 @@ def down_backward(
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units, units < width, depth, STEP,
             )  # fmt: skip
-            strips, share = _strips(sums, STRIPS), tl.full((ROWS,), 0, tl.float32)
+            strips, share = column_strips(sums, STRIPS), tl.full((ROWS,), 0, tl.float32)
             prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
             for i in tl.static_range(STRIPS):
                 incoming, unit = strips[i], across * COLUMNS + i * (COLUMNS // STRIPS)
