@@ -1,9 +1,16 @@
+"""`--backend NAME [--device DEVICE]` runs only the tests that all back ends share, on that one."""
+
+import importlib
+import os
+import re
+import zlib
+from collections import defaultdict
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from moe_layer.kernels.backends import ISA_VARIABLE
-from moe_layer.kernels.cpu.kernels import instruction_sets
+from moe_layer.kernels.backends import ISA_VARIABLE, why_no_cpu_kernels, why_not
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(
@@ -14,6 +21,77 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def instruction_sets():
+    if why_no_cpu_kernels():
+        return []
+    return importlib.import_module("moe_layer.kernels.cpu.kernels").instruction_sets()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="run only the shared tests, and only on this back end")
+    parser.addoption("--device", default="cpu", help="with --backend: where tensors are made")
+    parser.addoption("--shard", default="0/1", help="I/N: run one of N disjoint parts of the tests")
+
+
+def pytest_configure(config):
+    backend, device = config.getoption("backend"), config.getoption("device")
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+    elif not backend:
+        raise pytest.UsageError("--device needs --backend")
+    if backend not in (None, "reference", "cpu", "triton", "ascend"):
+        raise pytest.UsageError(f"there is no back end {backend!r}")
+    if backend not in (None, "reference") and (obstacle := why_not(backend, torch.device(device))):
+        raise pytest.UsageError(f"--backend {backend} cannot run: {obstacle}")
+    if not backend and why_no_cpu_kernels():
+        raise pytest.UsageError(f"{why_no_cpu_kernels()}, or choose another --backend")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Files without a shared test may import packages that a device's machine lacks."""
+    if config.getoption("backend") and collection_path.match("test_*.py"):
+        return not re.search(r"def test_\w+\([^)]*\bbackend\b", collection_path.read_text()) or None
+
+
+def pytest_generate_tests(metafunc):
+    """A test that parametrizes `backend` itself, indirectly, is for those back ends alone."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and all(mark.args[0] != "backend" for mark in marks):
+        chosen = metafunc.config.getoption("backend")
+        names = [chosen] if chosen else ["reference", "cpu", "triton"]
+        cases = [c for name in names for c in (instruction_sets() if name == "cpu" else [name])]
+        metafunc.parametrize("backend", cases, indirect=True)
+
+
+def backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def left_to_the_full_run(items):
+    """Triton's interpreter is slow, so without `--backend triton` a shared test of ten or more
+    cases runs every fifth of them there."""
+    cases = defaultdict(list)
+    for item in items:
+        if backend_of(item) == "triton" and not item.path.match("test_triton*"):
+            cases[item.function].append(item)
+    long = (each for each in cases.values() if len(each) >= 10)
+    return {item for each in long for index, item in enumerate(each) if index % 5}
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("backend")
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    cases = instruction_sets() if chosen == "cpu" else [chosen]
+    left_out = left_to_the_full_run(items)
+
+    def is_wanted(item):
+        fits = backend_of(item) in cases if chosen else item not in left_out
+        return fits and zlib.crc32(item.nodeid.encode()) % shards == shard
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +106,21 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["reference", *instruction_sets()])
+@pytest.fixture
 def backend(request, monkeypatch):
-    """The reference back end, and the native one with each instruction set."""
-    if request.param == "reference":
-        return "reference"
-    monkeypatch.setenv(ISA_VARIABLE, request.param)
-    return "cpu"
+    """Each back end, the native one with each instruction set. `--device` is the default device."""
+    name, device = request.param, request.config.getoption("device")
+    if name in instruction_sets():
+        monkeypatch.setenv(ISA_VARIABLE, name)
+        name = "cpu"
+    if device == "cpu":
+        if name == "triton":
+            importlib.import_module("support.interpreter").speed_up()
+        yield name
+    else:
+        torch.set_default_device(device)
+        yield name
+        torch.set_default_device(None)
 
 
 @pytest.fixture
