@@ -1,24 +1,26 @@
 """The whole expert computation as one split operator: the experts' work under a schedule."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..comm import cost, schedules
-from ..comm.header import Settings
+from ..comm import ascend, cost, schedules
+from ..comm.header import Settings, sharing_faults
 from ..comm.plan import Needs, Traffic, Wave, agree
 from ..comm.round_trip import RoundTrip
 from ..comm.transport import Transport
 from ..comm.wire import Field
-from ..kernels import Int8Rows, Matrices, Routes, Rows, sum_dtype
+from ..kernels import Int8Rows, Matrices, PackedWeights, Routes, Rows, Weights, sum_dtype
 from .experts import Batch, ExpertsBackward, ExpertsForward, Recipe
 from .sizes import sizes_of
 from .split import Tensors, without_autocast
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights, GradientBuffers, Layout
+
+Trip = RoundTrip | ascend.RouteTrip
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,19 @@ class Call:
     trained: tuple[str, ...]  # this rank's weights that need gradients
     max_part_rows: int | None
     max_deferred_bytes: int | None
+    # The device's own, in place of `waves`. It delivers a sorted row for each route.
+    exchange: ascend.Exchange | None = None
 
     @property
     def has_own_batch(self) -> bool:
         """Under `alltoall`, a rank's own tokens are part of the one wave."""
-        return not self.waves or self.strategy != "alltoall"
+        return self.exchange is None and (not self.waves or self.strategy != "alltoall")
+
+    def wave_tables(self, top_k: int) -> list[tuple[int, int]]:
+        """The shape of each wave's table of routes."""
+        if self.exchange is not None:
+            return [(height, 1) for height in self.exchange.plan.heights]
+        return [(sum(wave.receive_counts), top_k) for wave in self.waves]
 
     def sort(self, expert_ids: Tensor, local_experts: int) -> Routes:
         """The routes to this rank's experts."""
@@ -47,8 +57,34 @@ class Call:
         spare = self.transport.size == 1 and self.recipe.kernels.takes_spare_rows
         return Routes.sort(expert_ids - first if first else expert_ids, local_experts, spare)
 
-    def run(self, trip: RoundTrip, work: schedules.Work) -> None:
-        (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
+    def on(self, trip: Trip, first_weights: Weights) -> "Call":
+        """With the kernels for the rows that a trip delivers."""
+        if isinstance(trip, RoundTrip):
+            return self
+        return replace(self, recipe=replace(self.recipe, kernels=trip.kernels(first_weights)))
+
+    def run(self, trip: Trip, work: schedules.Work) -> None:
+        if self.exchange is not None:
+            schedules.in_turn(trip, work)
+        else:
+            (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
+
+
+def _ascend_candidate(
+    transport: Transport,
+    recipe: Recipe,
+    strategy: schedules.Strategy,
+    expert_ids: Tensor,
+    weights: ExpertWeights,
+) -> ascend.Candidate | None:
+    experts, z_size, hidden_size = weights.gate_up.shape
+    top_k = expert_ids.shape[1]
+    shape = ascend.Shape(
+        transport.size, experts, top_k, hidden_size, z_size, recipe.dtype, recipe.int8
+    )
+    packed = any(isinstance(weight, PackedWeights) for weight in weights)
+    plain = not packed and weights.down_bias is None and weights.down_a is None
+    return ascend.Candidate.of(transport, recipe.kernels, strategy, shape, expert_ids, plain)
 
 
 def plan_call(
@@ -66,8 +102,13 @@ def plan_call(
     trained = weights.trained
     needs = Needs.of(x, probs, weights=bool(trained))
     local_experts, hidden_size, expert_size = weights.down.shape
+    candidate = None
     if transport.size > 1:
-        plan = agree(transport, expert_ids, local_experts, needs, settings)
+        with sharing_faults(transport):
+            candidate = _ascend_candidate(transport, recipe, strategy, expert_ids, weights)
+            offer = candidate is not None and candidate.offer()
+        settings = {**settings, **candidate.settings} if candidate else settings
+        plan = agree(transport, expert_ids, local_experts, needs, settings, offer)
         needs, traffic, fingerprints = plan.needs, plan.traffic, plan.fingerprints
     else:
         routes = expert_ids.numel()
@@ -83,9 +124,16 @@ def plan_call(
         recipe.dtype,
         recipe.int8,
     )
-    choice, _ = cost.choose(
-        strategy, sizes, traffic, cost.machine_for(x.device.type), workspace_bytes
-    )
+    machine = cost.machine_for(x.device.type)
+    if candidate is not None and plan is not None:
+        # There, every route travels as a copy of its own.
+        unshared = traffic._replace(most_copies=traffic.most_routes)
+        fits = cost.unbounded_bytes(sizes, unshared) <= workspace_bytes
+        if exchange := candidate.exchange(plan, fits):
+            common = transport, recipe, strategy, (), fingerprints, needs, trained
+            return Call(*common, None, None, exchange)
+    never_blocks = candidate is not None and plan is not None and ascend.prefers_overlap(plan)
+    choice, _ = cost.choose(strategy, sizes, traffic, machine, workspace_bytes, never_blocks)
     waves: Sequence[Wave] = ()
     if plan is not None:
         blocking = choice.strategy == "alltoall"
@@ -135,16 +183,21 @@ class _Forward:
         self.batches = [Batch(x if self._keeps_x and call.has_own_batch else None)]
 
     def before(self) -> None:
-        if self._call.waves:
+        if self._call.waves or self._call.exchange:
             self._experts.pack()
         self.batches[0].parts += self._experts.add(self._x, self._probs, self._early, self._y)
 
     def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
-        expert_ids, probs, values, *scales = columns
-        x = Int8Rows(values, scales[0][:, 0], self._call.recipe.rotate) if scales else values
+        call = self._call
+        if call.exchange is None:
+            expert_ids, *columns = columns
+            routes = call.sort(expert_ids, self._local_experts)
+        else:
+            routes = call.exchange.plan.routes(wave)
+        probs, values, *scales = columns
+        x = Int8Rows(values, scales[0][:, 0], call.recipe.rotate) if scales else values
         sums = self._y.new_zeros(values.shape)
-        routes = self._call.sort(expert_ids, self._local_experts).split(self._call.max_part_rows)
-        parts = self._experts.add(x, probs, routes, sums)
+        parts = self._experts.add(x, probs, routes.split(call.max_part_rows), sums)
         self.batches.append(Batch(x if self._keeps_x else None, parts))
         return [sums]
 
@@ -165,6 +218,7 @@ class _Backward:
         sums: Tensors,
     ) -> None:
         self._batches, self._dy, self._sums = batches, dy, sums
+        self._per_route = call.exchange is not None
         wanted = {name: getattr(weights, name) for name in call.trained}
         self._deferred = WeightGradients(
             call.recipe.kernels, wanted, buffers, call.max_deferred_bytes
@@ -176,8 +230,12 @@ class _Backward:
         self._experts.add(self._batches[0], self._dy, *self._sums)
 
     def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
-        (dy,) = columns
-        sums = [None if own is None else own.new_zeros(len(dy), own.shape[1]) for own in self._sums]
+        (dy,), (dx, dprobs) = columns, self._sums
+        if dprobs is not None and self._per_route:
+            dprobs = dprobs[:, :1]
+        sums = [
+            None if own is None else own.new_zeros(len(dy), own.shape[1]) for own in (dx, dprobs)
+        ]
         self._experts.add(self._batches[wave + 1], dy, *sums)
         return [answer for answer in sums if answer is not None]
 
@@ -195,12 +253,29 @@ class MoeOperator:
         self.name, self.fingerprints = call.transport.name, call.fingerprints
 
     def _set_out(
-        self, direction: str, columns: list[Tensor], fields: list[Field], sums: list[Tensor]
+        self,
+        direction: str,
+        rows: Rows,
+        routing: tuple[Tensor, Tensor] | None,
+        row_sums: Tensor | None,
+        route_sums: Tensor | None,
     ) -> None:
+        """Sends rows, in forward with their ids and probs. Answers go to the sums given."""
         call = self._call
-        self._trip = RoundTrip(
-            call.transport, call.recipe.kernels, call.waves, direction, columns, fields, sums
-        )
+        self._trip: Trip
+        if call.exchange is not None:
+            probs = None if routing is None else routing[1]
+            self._trip = call.exchange.trip(direction, rows, probs, row_sums, route_sums)
+        else:
+            columns = [] if routing is None else [routing[0].int(), routing[1]]
+            columns += [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
+            sums = [each for each in (row_sums, route_sums) if each is not None]
+            fields = [
+                Field(call.recipe.dtype if s is row_sums else s.dtype, s.shape[1]) for s in sums
+            ]
+            self._trip = RoundTrip(
+                call.transport, call.recipe.kernels, call.waves, direction, columns, fields, sums
+            )
         self._trip.send(0)
 
     def start(self, inputs: Sequence[Any]) -> Tensors:
@@ -208,12 +283,9 @@ class MoeOperator:
         call, recipe = self._call, self._call.recipe
         weights = ExpertWeights.unflatten(iter(rest), self._layout)
         rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
-        payload = [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
         y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
-        self._set_out(
-            "forward", [expert_ids.int(), probs, *payload], [Field(x.dtype, x.shape[1])], [y]
-        )
-        work = _Forward(call, rows, expert_ids, probs, weights, y)
+        self._set_out("forward", rows, (expert_ids, probs), y, None)
+        work = _Forward(call.on(self._trip, weights.gate_up), rows, expert_ids, probs, weights, y)
         call.run(self._trip, work)
 
         self._top_k = probs.shape[1]
@@ -230,14 +302,11 @@ class MoeOperator:
 
     def start_backward(self, gradients: Sequence[Tensor]) -> None:
         (dy,) = gradients
-        wide = sum_dtype(dy.dtype)
-        offered = {Needs.ROWS: Field(dy.dtype, dy.shape[1]), Needs.PROBS: Field(wide, self._top_k)}
-        fields = {need: field for need, field in offered.items() if need in self._call.needs}
-        sums = {
-            need: dy.new_zeros(len(dy), field.width, dtype=wide) for need, field in fields.items()
-        }
-        self._set_out("backward", [dy], list(fields.values()), list(sums.values()))
-        self._started = dy, sums.get(Needs.ROWS), sums.get(Needs.PROBS)
+        wide, needs = sum_dtype(dy.dtype), self._call.needs
+        dx = dy.new_zeros(dy.shape, dtype=wide) if Needs.ROWS in needs else None
+        dprobs = dy.new_zeros(len(dy), self._top_k, dtype=wide) if Needs.PROBS in needs else None
+        self._set_out("backward", dy, None, dx, dprobs)
+        self._started = dy, dx, dprobs
 
     def finish_backward(self, kept: Sequence[Any]) -> Tensors:
         call, trip, (dy, dx, dprobs) = self._call, self._trip, self._started
@@ -245,12 +314,14 @@ class MoeOperator:
         tensors = iter(kept)
         weights = ExpertWeights.unflatten(tensors, self._layout)
         buffers = self._buffers() if self._buffers else {}
-        heights = [len(dy), *(sum(wave.receive_counts) for wave in call.waves)]
+        tables = [(len(dy), self._top_k), *call.wave_tables(self._top_k)]
         batches = [
-            Batch.unflatten(tensors, parts, (height, self._top_k), call.recipe.rotate)
-            for parts, height in zip(self._parts, heights, strict=True)
+            Batch.unflatten(tensors, parts, table, call.recipe.rotate)
+            for parts, table in zip(self._parts, tables, strict=True)
         ]
-        work = _Backward(call, weights, buffers, batches, dy, (dx, dprobs))
+        work = _Backward(
+            call.on(trip, weights.down.mT), weights, buffers, batches, dy, (dx, dprobs)
+        )
         call.run(trip, work)
         trip.collect()
         dx = None if dx is None else dx.to(dy.dtype)

@@ -189,9 +189,15 @@ def workspace_share(workspace_bytes: int) -> int:
 
 
 def choose(
-    strategy: Strategy, sizes: Sizes, traffic: Traffic, machine: Machine, workspace_bytes: int
+    strategy: Strategy,
+    sizes: Sizes,
+    traffic: Traffic,
+    machine: Machine,
+    workspace_bytes: int,
+    never_blocks: bool = False,
 ) -> tuple[Choice, str]:
-    """The schedule for a call, and the reason for it."""
+    """The schedule for a call, and the reason for it. `never_blocks` rules out `alltoall`, unless
+    it was asked for."""
     if strategy in ("alltoall", "mc2"):
         return Choice(strategy), "it was asked for"
     too_large = strategy == "auto" and unbounded_bytes(sizes, traffic) > workspace_bytes
@@ -201,6 +207,8 @@ def choose(
     choice, reason = _fastest(strategy == "fused" or too_large, sizes, typical, machine)
     if too_large:
         reason = "the other strategies could outgrow workspace_bytes"
+    if never_blocks and choice.strategy == "alltoall":
+        choice, reason = Choice("mc2"), "this device trains with an asynchronous all-to-all"
     if choice.strategy == "fused":
         copies_per_wave = max(1, workspace_share(workspace_bytes) // sizes.transient_per_copy)
         choice = Choice("fused", max(choice.waves, -(-traffic.most_copies // copies_per_wave)))

@@ -15,7 +15,7 @@ from torch import Tensor
 from .handle import Handle, then
 from .transport import Transport
 
-_NUMBERS = 10
+_NUMBERS = 12
 _TEXT_BYTES = 416
 # A header's status is 0, or one more than the position of its sender's kind of error.
 _ERRORS = (TypeError, ValueError, Exception)

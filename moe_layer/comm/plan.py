@@ -75,6 +75,9 @@ class _Counts(NamedTuple):
     own_copies: int
     most_copies_to_one: int
     most_routes_to_one: int
+    fewest_routes_to_one: int
+    tokens: int
+    offer: int
     copies_for_you: int
 
 
@@ -95,6 +98,9 @@ class Plan:
     needs: Needs
     traffic: Traffic
     fingerprints: tuple[int, ...]  # of each rank's routing
+    most_tokens: int
+    fewest_remote_routes: int  # no rank sends fewer to the others, or gets fewer from them
+    offered_by_all: bool
 
     def remote_waves(self, count: int) -> list[Wave]:
         """The copies that leave their rank, with each pair of ranks' share cut evenly."""
@@ -117,9 +123,15 @@ class Plan:
 
 
 def agree(
-    transport: Transport, expert_ids: Tensor, local_experts: int, needs: Needs, settings: Settings
+    transport: Transport,
+    expert_ids: Tensor,
+    local_experts: int,
+    needs: Needs,
+    settings: Settings,
+    offer: bool = False,
 ) -> Plan:
-    """The one blocking step. `expert_ids` [T, K] are global, or -1."""
+    """The one blocking step. `expert_ids` [T, K] are global, or -1. `offer` says that this rank
+    could use the device's own exchange."""
     size, rank = transport.size, transport.rank
     ranks_TK = expert_ids.long().div(local_experts, rounding_mode="floor").sort(dim=1).values
     routes = torch.bincount(ranks_TK.flatten() + 1, minlength=size + 1)[1:].tolist()
@@ -128,7 +140,8 @@ def agree(
     sent = copies.offsets.diff().tolist()
 
     totals = sum(routes), routes[rank], sum(sent), sent[rank], max(sent), max(routes)
-    mine = [_Counts(announce(needs), _fingerprint(expert_ids), *totals, count) for count in sent]
+    opening = announce(needs), _fingerprint(expert_ids)
+    mine = [_Counts(*opening, *totals, min(routes), len(expert_ids), offer, n) for n in sent]
     table = exchange_headers(transport, settings, mine, "count exchange").wait()
     theirs = [_Counts(*row) for row in table]
 
@@ -140,6 +153,7 @@ def agree(
         max(sum(c.most_copies_to_one for c in theirs), *(c.copies for c in theirs)),
         sum(c.most_routes_to_one for c in theirs),
     )
+    fewest = [c.fewest_routes_to_one for c in theirs]
     return Plan(
         rank,
         local_experts,
@@ -147,6 +161,9 @@ def agree(
         joint_needs(transport.name, [c.needs for c in theirs]),
         traffic,
         tuple(c.fingerprint for c in theirs),
+        max(c.tokens for c in theirs),
+        min(sum(fewest) - max(fewest), *(c.routes - c.own_routes for c in theirs)),
+        all(c.offer for c in theirs),
     )
 
 

@@ -63,6 +63,16 @@ def fused(legs: Legs, work: Work) -> None:
     work.after()
 
 
+def in_turn(legs: Legs, work: Work) -> None:
+    """`mc2` in several waves, for legs on which one wave must return before the next sets out."""
+    work.before()
+    for wave in range(legs.waves):
+        legs.reply(wave, work.answer(wave, legs.receive(wave)))
+        legs.send(wave + 1)
+        legs.collect(leave=1)
+    work.after()
+
+
 def alone(legs: Legs, work: Work) -> None:
     """What every strategy comes to on one rank."""
     work.before()

@@ -1,0 +1,53 @@
+"""Importing this makes CPU tensors stand for an NPU's, for the rest of the process.
+
+A call passes through the wheel's schema to the emulation, and what comes out must have the shapes
+and dtypes that the wheel's meta function gives. An argument that the emulation lacks is an error.
+"""
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from moe_layer.kernels import ascend, backends
+from moe_layer.kernels.ascend import runtime
+
+from . import collectives, compute, streams, wheel
+from .rules import SOC_VERSIONS, state
+
+
+def use_chip(chip):
+    state["chip"] = chip
+    runtime.chip.cache_clear()
+
+
+def _described(tree):
+    leaves = tree_leaves(tree)
+    return [(t.shape, t.dtype) if isinstance(t, torch.Tensor) else t for t in leaves]
+
+
+def _held_to_meta(emulated):
+    operator, expected = getattr(torch.ops.npu, emulated.__name__).default, {}
+
+    def run(*arguments, **keywords):
+        key = state["chip"], *keywords, *_described((arguments, keywords))
+        if key not in expected:
+            on_meta = tree_map_only(torch.Tensor, lambda t: t.to("meta"), (arguments, keywords))
+            expected[key] = _described(operator(*on_meta[0], **on_meta[1]))
+        results = emulated(*arguments, **keywords)
+        assert _described(results) == expected[key], (operator, _described(results), expected[key])
+        return results
+
+    return run
+
+
+torch_npu = wheel.load(lambda: SOC_VERSIONS[state["chip"]])
+torch_npu.npu = streams
+_library = torch.library.Library("npu", "IMPL", "CPU")
+for _emulated in (*compute.OPERATORS, *collectives.OPERATORS):
+    _library.impl(_emulated.__name__, _held_to_meta(_emulated))
+    setattr(torch_npu, _emulated.__name__, getattr(torch.ops.npu, _emulated.__name__))
+
+dist.ProcessGroupGloo.get_hccl_comm_name = collectives.get_hccl_comm_name
+runtime.DEVICE_TYPE = "cpu"
+# So that "auto" and "cpu" lead here too, in tests that name no back end.
+backends._cpu_kernels = lambda isa: ascend.kernels_for(torch.device("cpu"))

@@ -1,0 +1,233 @@
+"""The vendor's exchanges across ranks, and our own schedules outside their limits."""
+
+import copy
+import logging
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.npu import target
+from support.oracle import (
+    INT8_LIMIT,
+    Problem,
+    assert_same_bits,
+    assert_within,
+    layer_results,
+    share_of,
+    small_config,
+)
+from support.ranks import on_ranks, world
+from torch.utils.checkpoint import checkpoint
+
+import moe_layer
+
+__test__ = target.is_ready()
+pytestmark = target.needs(npus=2)
+DISPATCH, COMBINE = "moe_distribute_dispatch_v2", "moe_distribute_combine_v2"
+LIMITS = {"float": 2**-7, "int8": INT8_LIMIT}
+HIDDEN = 1024  # the least that every chip takes
+
+
+def make(tokens, width=32, dtype=torch.bfloat16, **options):
+    return Problem.make(tokens, HIDDEN, width, dtype=dtype, **options)
+
+
+def step(problem, counts, frozen=(), **options):
+    """This rank's results, and the calls that it made."""
+    with target.counting_calls() as calls:
+        own = problem.share(dist.get_rank(), counts)
+        return target.run(own, frozen, group=world(), **options), calls
+
+
+def check(problem, counts, frozen=(), wanted=None, precision="float", **options):
+    got, calls = step(problem, counts, frozen, precision=precision, **options)
+    wanted = share_of(wanted or problem.wanted(), dist.get_rank(), counts)
+    assert_within(got, {n: t for n, t in wanted.items() if n not in frozen}, LIMITS[precision])
+    return calls
+
+
+def listen():
+    messages, log = [], logging.getLogger("moe_layer")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(lambda record: messages.append(record.getMessage()))
+    return messages
+
+
+@pytest.mark.parametrize(
+    ("chip", "chunks"),
+    [
+        pytest.param(*case, marks=target.needs(case[:1]))
+        for case in [("A2", 3), ("A3", 2), ("950", 2)]
+    ],
+)
+@on_ranks(2)
+def test_mc2_goes_in_chunks_and_matches_the_loop(chip, chunks):
+    target.use_chip(chip)
+    counts = [530, 70]
+    for dtype, precision, recompute in [
+        (torch.bfloat16, "int8", False),
+        (torch.bfloat16, "float", True),
+        (torch.float16, "int8", True),
+    ]:
+        problem = make(600, dtype=dtype, experts=6, top_k=3, bias=True)
+        problem.ids[::5, 1], problem.ids[::7], problem.leaves["x"][1] = -1, -1, 0
+        calls = check(problem, counts, precision=precision, strategy="mc2", recompute=recompute)
+        assert calls[DISPATCH] == calls[COMBINE] == 2 * chunks
+
+
+@on_ranks(2)
+def test_mc2_delivers_the_int8_rows_of_our_own_wire():
+    problem = make(40, top_k=1)
+    ours, theirs = (step(problem, [25, 15], strategy=name)[0] for name in ("alltoall", "mc2"))
+    assert_same_bits(theirs, ours)
+
+
+@on_ranks(2)
+def test_idle_ranks_join_in_mc2():
+    for counts in ([8, 8], [8, 0], [0, 8], [0, 0]):
+        problem = make(sum(counts))
+        problem.ids[:] = torch.tensor([0, 1])
+        for precision in LIMITS:
+            calls = check(problem, counts, precision=precision, strategy="mc2")
+            assert calls[DISPATCH] == (2 if any(counts) else 0)
+
+
+@on_ranks(2)
+def test_ranks_may_need_different_gradients_under_mc2():
+    problem = make(16)
+    choices = [("x",), ("probs",), ("x", "probs"), ("gate_up", "down")]
+    for pair in [*zip(choices, choices, strict=True), ((), tuple(problem.leaves)), choices[2:]]:
+        assert check(problem, [8, 8], pair[dist.get_rank()], strategy="mc2")[COMBINE] == 2
+
+
+@on_ranks(2)
+def test_nan_and_inf_stay_in_their_tokens_under_mc2():
+    problem = make(16)
+    problem.leaves["x"][9], problem.leaves["x"][12, 3] = torch.nan, torch.inf
+    for precision in LIMITS:
+        got, _ = step(problem, [8, 8], precision=precision, strategy="mc2")
+        spoilt = (~got["y"].isfinite()).any(1).nonzero().flatten().tolist()
+        assert spoilt == [[], [1, 4]][dist.get_rank()]
+
+
+@on_ranks(2)
+def test_layers_in_flight_adapters_and_frozen_weights_under_mc2():
+    def results(strategy):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": HIDDEN, "shared_expert_size": 16, "top_k": 1, "renormalize": False}
+        config = small_config(**sizes, precision="int8", backend="ascend", strategy=strategy)
+        first = moe_layer.MoELayer(config, world(), target.device(), torch.bfloat16)
+        second = copy.deepcopy(first)
+        for factor in moe_layer.add_lora(first, 2):
+            factor.data.normal_(std=0.1)
+        moe_layer.freeze(first, release=True)
+        model = torch.nn.ModuleList([first, second])
+        model.forward = lambda x: x + checkpoint(second, x + first(x), use_reentrant=False)
+        torch.manual_seed(dist.get_rank())
+        x, dy = torch.randn(2, 20, HIDDEN).to(target.device(), torch.bfloat16)
+        with target.counting_calls() as calls:
+            found = layer_results(model, x, dy)
+        return {name: t.cpu() for name, t in found.items() if t is not None}, calls
+
+    (wanted, _), (got, calls) = results("alltoall"), results("mc2")
+    assert sum("lora" in name for name in got) >= 4
+    assert calls[DISPATCH] == 5
+    assert_within(got, wanted, 2**-7)
+
+
+@on_ranks(2)
+def test_outside_the_limits_our_own_schedules_run_and_the_log_says_why():
+    messages, repeating = listen(), make(16)
+    repeating.ids[12] = 3  # which only rank 1 sees
+    for problem, strategy, reason in [
+        (repeating, "mc2", "names an expert twice"),
+        (make(16, dtype=torch.float32), "mc2", "needs a dtype"),
+        (Problem.make(16, 33, dtype=torch.bfloat16), "mc2", "needs a hidden_size"),
+        (make(16, experts=18, top_k=17), "mc2", "needs a top_k"),
+        (make(16), "fused", "npu_alltoallv_gmm needs"),
+    ]:
+        messages.clear()
+        calls = check(problem, [8, 8], strategy=strategy)
+        assert not calls[DISPATCH] + calls["alltoallv_gmm"]
+        assert reason in messages[0]
+
+
+@pytest.mark.parametrize("chip", [pytest.param(c, marks=target.needs([c])) for c in ("A2", "A3")])
+@on_ranks(2)
+def test_auto_keeps_dispatch_for_small_batches_and_never_blocks_on_large_ones(chip):
+    target.use_chip(chip)
+    messages = listen()
+    assert bool(check(make(16), [8, 8])[DISPATCH]) == (chip == "A3")
+    assert not check(make(16, 8, experts=50), [8, 8])[DISPATCH]
+    assert not check(make(16), [8, 8], workspace_bytes=100_000)[DISPATCH]
+    assert not check(make(550, 8), [30, 520])[DISPATCH]
+    assert "mc2, because this device trains with an asynchronous all-to-all" in messages[-1]
+
+
+@target.emulated_only()
+@on_ranks(2)
+def test_the_window_is_checked_before_the_first_call():
+    problem = make(100)
+
+    def refused(sizes, message, problem=problem):
+        os.environ["HCCL_BUFFSIZE"] = sizes[dist.get_rank()]
+        with target.counting_calls() as calls, pytest.raises(ValueError, match=message):
+            step(problem, [50, 50], strategy="mc2")
+        assert not calls
+
+    refused(["4", "4"], r"HCCL_BUFFSIZE must be at least 5 \(MB\) .* got 4")
+    refused(["200", "lots"], "on rank 1: HCCL_BUFFSIZE must be a whole number")
+    refused(["200", "100"], "rank 0 has HCCL_BUFFSIZE=200 and rank 1 has HCCL_BUFFSIZE=100")
+    os.environ["HCCL_BUFFSIZE"] = "5"  # which holds 64 tokens
+    assert check(problem, [99, 1], strategy="mc2")[DISPATCH] == 4
+    wider = Problem.make(100, 2 * HIDDEN, dtype=torch.bfloat16)
+    refused(["5", "5"], "HCCL_BUFFSIZE must be at least 6 .* 64 tokens", wider)
+
+
+@target.emulated_only()
+@on_ranks(2)
+def test_rows_in_another_order_are_noticed():
+    from support.npu import collectives
+
+    problem, by_expert = make(16), collectives._by_expert
+    collectives._by_expert = lambda counts: by_expert(counts).flip(0)
+    with pytest.raises(RuntimeError, match="delivered rows in an unexpected order"):
+        step(problem, [8, 8], strategy="mc2")
+    with pytest.raises(RuntimeError, match="an earlier dispatch_v2 has not been combined"):
+        step(problem, [8, 8], strategy="mc2")
+
+
+@on_ranks(2)
+def test_bad_input_on_one_rank_stops_both_before_any_dispatch():
+    problem = make(16)
+    problem.ids[15, 0] = 4
+    with pytest.raises(ValueError, match="on rank 1: expert_ids"):
+        step(problem, [8, 8], strategy="mc2")
+    assert check(make(16), [8, 8], strategy="mc2")[DISPATCH] == 2
+
+
+@target.needs(["A3"], npus=8)
+@on_ranks(8)
+def test_fused_takes_the_vendors_pair_where_it_applies():
+    target.use_chip("A3")
+    counts, messages = [200, 190, 210, 200, 180, 220, 200, 200], listen()
+    problem = make(sum(counts), 8, experts=16, top_k=8, bias=True)
+    problem.ids[::50, 2] = -1
+    assert not step(problem, counts, precision="float", strategy="fused")[1]["alltoallv_gmm"]
+    assert "down_bias" in messages[0]
+
+    del problem.leaves["down_bias"]
+    wanted = problem.wanted()
+    for frozen, recompute, returns in [((), False, 2), ((), True, 2), (("x", "down"), False, 1)]:
+        calls = check(problem, counts, frozen, wanted, strategy="fused", recompute=recompute)
+        assert (calls["alltoallv_gmm"], calls["gmm_alltoallv"]) == (2, returns)
+        # Only the gradients of weights and bias, and a recomputed z, are left to multiply.
+        assert calls["grouped_matmul"] == 3 - ("down" in frozen) + recompute
+
+    starved = make(8 * 200, 8, experts=16, top_k=8)
+    starved.ids[starved.ids >= 14] = -1
+    messages.clear()
+    assert not step(starved, [200] * 8, precision="float", strategy="fused")[1]["alltoallv_gmm"]
+    assert "2 MB" in messages[0]
+    assert check(make(64, 8, experts=16, top_k=4), [8] * 8, strategy="mc2")[DISPATCH] == 2
