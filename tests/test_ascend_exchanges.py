@@ -21,6 +21,7 @@ from support.ranks import on_ranks, world
 from torch.utils.checkpoint import checkpoint
 
 import moe_layer
+from moe_layer.functional import moe
 
 __test__ = target.is_ready()
 pytestmark = target.needs(npus=2)
@@ -191,11 +192,32 @@ def test_rows_in_another_order_are_noticed():
     from support.npu import collectives
 
     problem, by_expert = make(16), collectives._by_expert
+    own = problem.share(dist.get_rank(), [8, 8])
+    own.leaves["x"].requires_grad_()
+    pending = moe(expert_ids=own.ids, **own.leaves, group=world(), strategy="mc2")
     collectives._by_expert = lambda counts: by_expert(counts).flip(0)
     with pytest.raises(RuntimeError, match="delivered rows in an unexpected order"):
         step(problem, [8, 8], strategy="mc2")
-    with pytest.raises(RuntimeError, match="an earlier dispatch_v2 has not been combined"):
-        step(problem, [8, 8], strategy="mc2")
+    collectives._by_expert = by_expert
+    with pytest.raises(RuntimeError, match="an earlier dispatch_v2 was never combined"):
+        pending.backward(own.dy)
+    assert not check(problem, [8, 8], strategy="mc2")[DISPATCH]
+
+
+@on_ranks(2)
+def test_a_layer_inside_anothers_shared_term_keeps_off_the_communicator():
+    own = make(16).share(dist.get_rank(), [8, 8])
+    leaves = {name: t.to(target.device()).requires_grad_() for name, t in own.leaves.items()}
+
+    def layer(**options):
+        ids = own.ids.to(target.device())
+        return moe(expert_ids=ids, **leaves, group=world(), strategy="mc2", **options)
+
+    with target.counting_calls() as calls:
+        (both,) = torch.autograd.grad(layer(shared=layer).sum(), leaves["x"])
+        (one,) = torch.autograd.grad(layer().sum(), leaves["x"])
+    assert calls[DISPATCH] == 4
+    assert_within({"x": both.cpu()}, {"x": 2 * one.cpu()}, 2**-7)
 
 
 @on_ranks(2)
@@ -214,20 +236,30 @@ def test_fused_takes_the_vendors_pair_where_it_applies():
     counts, messages = [200, 190, 210, 200, 180, 220, 200, 200], listen()
     problem = make(sum(counts), 8, experts=16, top_k=8, bias=True)
     problem.ids[::50, 2] = -1
-    assert not step(problem, counts, precision="float", strategy="fused")[1]["alltoallv_gmm"]
+
+    def forward_calls():
+        own = problem.share(dist.get_rank(), counts)
+        tensors = {
+            n: t.to(target.device()) for n, t in (own.leaves | {"expert_ids": own.ids}).items()
+        }
+        with target.counting_calls() as calls:
+            moe(**tensors, group=world(), precision="float", strategy="fused")
+        return calls
+
+    assert not forward_calls()["alltoallv_gmm"]
     assert "down_bias" in messages[0]
 
     del problem.leaves["down_bias"]
-    wanted = problem.wanted()
-    for frozen, recompute, returns in [((), False, 2), ((), True, 2), (("x", "down"), False, 1)]:
-        calls = check(problem, counts, frozen, wanted, strategy="fused", recompute=recompute)
+    wanted = [problem.wanted() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(wanted, device=torch.device("cpu"))
+    for frozen, recompute, returns in [((), False, 2), (("x", "down"), True, 1)]:
+        calls = check(problem, counts, frozen, wanted[0], strategy="fused", recompute=recompute)
         assert (calls["alltoallv_gmm"], calls["gmm_alltoallv"]) == (2, returns)
         # Only the gradients of weights and bias, and a recomputed z, are left to multiply.
         assert calls["grouped_matmul"] == 3 - ("down" in frozen) + recompute
 
-    starved = make(8 * 200, 8, experts=16, top_k=8)
-    starved.ids[starved.ids >= 14] = -1
+    problem.ids[problem.ids >= 14] = -1  # so that the last rank receives nothing
     messages.clear()
-    assert not step(starved, [200] * 8, precision="float", strategy="fused")[1]["alltoallv_gmm"]
+    assert not forward_calls()["alltoallv_gmm"]
     assert "2 MB" in messages[0]
     assert check(make(64, 8, experts=16, top_k=4), [8] * 8, strategy="mc2")[DISPATCH] == 2

@@ -118,7 +118,7 @@ class Candidate:
         if obstacle := limits.why_no_distribute(chip, shape):
             return obstacle
         if not plan.offered_by_all:
-            return "a token names an expert twice, or the communicator serves another group"
+            return "a token names an expert twice, or the communicator is otherwise in use"
         if not plan.most_tokens:
             return "there are no tokens"
         if obstacle := limits.why_no_room(chip, shape, chunk, self.buffer_bytes):

@@ -34,6 +34,7 @@ class Communicator:
     stream: Any
     chunk: int  # tokens per rank and call
     buffer_bytes: int
+    in_use: bool = False  # by a pass whose answers are not all collected
     awaits_combine: bool = False
 
     def launch(self, operator: Callable[[], T]) -> Handle[T]:
@@ -64,8 +65,11 @@ def existing() -> Communicator | None:
 
 
 def can_serve(group: "dist.ProcessGroup") -> bool:
+    """Not a layer that runs inside another's `shared`: their backward passes would interleave."""
     ranks, communicator = dist.get_process_group_ranks(group), existing()
-    return ranks == (sorted(ranks) if communicator is None else communicator.ranks)
+    if communicator is None:
+        return ranks == sorted(ranks)
+    return ranks == communicator.ranks and not communicator.in_use
 
 
 def open_for(

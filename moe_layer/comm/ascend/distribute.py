@@ -56,21 +56,23 @@ class Distribute:
         return Distribute(plan, communicator, dtype, _filled(ids).view(shape), ids.view(shape) >= 0)
 
     def trip(self, direction: str, rows: Rows, *others: Tensor | None) -> RouteTrip:
-        trip = _Trip(self.plan, direction, rows, *others)
-        trip.exchange = self
-        return trip
+        return _Trip(self, direction, rows, *others)
 
 
 class _Trip(RouteTrip):
-    exchange: Distribute
+    def __init__(
+        self, exchange: Distribute, direction: str, rows: Rows, *others: Tensor | None
+    ) -> None:
+        super().__init__(exchange.plan, direction, rows, *others)
+        self._exchange = exchange
 
     def _span(self, wave: int) -> slice:
-        chunk = self.exchange.communicator.chunk
+        chunk = self._exchange.communicator.chunk
         return slice(wave * chunk, (wave + 1) * chunk)
 
     def _common(self, wave: int) -> dict[str, Any]:
         """The arguments that a dispatch and its combine share."""
-        exchange, transport = self.exchange, self._plan.transport
+        exchange, transport = self._exchange, self._plan.transport
         ids = exchange.ids[wave]
         return {
             "expert_ids": ids,
@@ -87,17 +89,16 @@ class _Trip(RouteTrip):
     def send(self, wave: int) -> None:
         if wave >= self.waves:
             return
-        communicator = self.exchange.communicator
+        communicator = self._exchange.communicator
         if communicator.awaits_combine:
             raise RuntimeError(
-                f"{self._plan.transport.name}: an earlier dispatch_v2 has not been combined. It "
-                "failed midway, or this layer runs inside another's `shared`; there, use "
-                'strategy="alltoall"'
+                f"{self._plan.transport.name}: an earlier dispatch_v2 was never combined, "
+                "because its pass failed; this pass cannot use their communicator"
             )
-        communicator.awaits_combine = True
+        communicator.in_use = communicator.awaits_combine = True
         # Dispatch takes no int8, but sends it. Our values are exact in 16 bits and reach +-127, so
         # it quantises them to themselves. Their true scales go with the routes' numbers.
-        x = self._values[self._span(wave)].to(self.exchange.dtype)
+        x = self._values[self._span(wave)].to(self._exchange.dtype)
         x = F.pad(x, (0, 0, 0, communicator.chunk - len(x))).contiguous()
         common, mode = self._common(wave), _PER_TOKEN_INT8 if self._int8 else 0
         self._arguments = common
@@ -118,16 +119,20 @@ class _Trip(RouteTrip):
         return rows[: self._plan.heights[wave]].clone()
 
     def _send_back(self, wave: int, rows: Tensor | None) -> Handle[Tensor]:
-        communicator, arguments = self.exchange.communicator, self._arguments
-        buffer = self._values.new_empty(self._capacity, dtype=self.exchange.dtype)
+        communicator, arguments = self._exchange.communicator, self._arguments
+        buffer = self._values.new_empty(self._capacity, dtype=self._exchange.dtype)
         buffer[: self._plan.heights[wave]] = 0 if rows is None else rows
         communicator.awaits_combine = False
         return communicator.launch(
             lambda: torch_npu().npu_moe_distribute_combine_v2(buffer, **arguments)
         )
 
+    def collect(self, leave: int = 0) -> None:
+        super().collect(leave)
+        self._exchange.communicator.in_use = leave > 0
+
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None:
         sums = row_sums[self._span(wave)]
         # Nothing is promised for a token without routes.
-        routed = self.exchange.used[wave, : len(sums)].any(1, keepdim=True)
+        routed = self._exchange.used[wave, : len(sums)].any(1, keepdim=True)
         sums += returned[: len(sums)].where(routed, 0)

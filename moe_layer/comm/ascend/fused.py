@@ -24,9 +24,7 @@ class Fused:
     group_name: str
 
     def trip(self, direction: str, rows: Rows, *others: Tensor | None) -> RouteTrip:
-        trip = _Trip(self.plan, direction, rows, *others)
-        trip.group_name = self.group_name
-        return trip
+        return _Trip(self, direction, rows, *others)
 
 
 class _Kernels(SortedRowKernels):
@@ -48,7 +46,9 @@ class _Kernels(SortedRowKernels):
 
 
 class _Trip(RouteTrip):
-    group_name: str
+    def __init__(self, exchange: Fused, direction: str, rows: Rows, *others: Tensor | None) -> None:
+        super().__init__(exchange.plan, direction, rows, *others)
+        self._group_name = exchange.group_name
 
     def kernels(self, first_weights: Weights) -> Kernels:
         self._kernels = _Kernels(first_weights)
@@ -63,7 +63,7 @@ class _Trip(RouteTrip):
             "gmm_x": rows.contiguous(),
             "gmm_weight": weights if weights.is_contiguous() else weights.mT,
             "trans_gmm_weight": weights.is_contiguous(),
-            "hcom": self.group_name,
+            "hcom": self._group_name,
             "ep_world_size": plan.transport.size,
             "send_counts": sent.flatten().tolist(),
             "recv_counts": received.flatten().tolist(),

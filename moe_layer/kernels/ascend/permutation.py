@@ -22,7 +22,8 @@ def gather(rows: Rows, places: Tensor | None) -> Rows:
         return rows
     if isinstance(rows, Tensor):
         return rows.index_select(0, places)
-    return Int8Rows(*(t.index_select(0, places) for t in (rows.values, rows.scales)), rows.rotated)
+    values, scales = rows.values.index_select(0, places), rows.scales.index_select(0, places)
+    return Int8Rows(values, scales, rows.rotated)
 
 
 def permute(x_TD: Rows, routes: Routes) -> Rows:

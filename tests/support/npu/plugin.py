@@ -22,6 +22,7 @@ LEFT_OUT = {
     "test_the_collective_that": "it needs four ranks",
     "test_random_shapes_and_routings": "it needs three ranks, and fp64 runs on the reference",
     "test_fused_bounds_memory": "it needs four ranks, and would measure the emulation's memory",
+    "test_the_fine_shape_sends": "dispatch_v2 sends a row per route, and past the test's tap",
     "test_two_thousand_steps": "it would measure the emulation's memory",
 }
 _rank_main = ranks._main
