@@ -11,6 +11,8 @@ import torch
 
 from moe_layer.kernels.ascend import runtime
 
+from . import collectives, compute
+
 REAL = False
 
 
@@ -50,7 +52,8 @@ def run(problem, frozen=(), **options):
 def counting_calls():
     """Counts the calls of each operator, by its name without `npu_`."""
     package, calls = runtime.torch_npu(), collections.Counter()
-    real = {name: value for name, value in vars(package).items() if name.startswith("npu_")}
+    names = [operator.__name__ for operator in (*compute.OPERATORS, *collectives.OPERATORS)]
+    real = {name: getattr(package, name) for name in names}
 
     def counted(name):
         def call(*arguments, **keywords):
