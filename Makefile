@@ -5,6 +5,7 @@ RANKS ?= 2
 BIN := .venv/bin
 NEWEST := build/newest
 TORCH := torch==2.13.0
+NPU_WHEEL := build/wheels/torch_npu-2.13.0-cp311-cp311-manylinux_2_28_x86_64.whl
 CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
 # Keeps freed memory in the process, for us and for the peers: fresh pages cost about 1 ms per MiB.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
@@ -12,6 +13,7 @@ TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
   $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
 .PHONY: train train-megatron finetune quality test test-megatron-newest lint sanitize clean
+.PHONY: gpu-check npu-check
 .PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
 
 train: .venv/examples.installed
@@ -27,7 +29,7 @@ finetune: .venv/all.installed
 quality: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.quality $(BENCH_ARGS)
 
-test: .venv/all.installed
+test: .venv/all.installed $(NPU_WHEEL)
 	$(BIN)/pytest $(TEST_ARGS)
 
 # In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
@@ -36,6 +38,15 @@ test-megatron-newest:
 	$(NEWEST)/bin/pip install --quiet $(TORCH)
 	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
 	$(NEWEST)/bin/pytest tests/test_megatron_*.py $(TEST_ARGS)
+
+# These two run in your own environment, which has the torch for your device.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
+
+npu-check:
+	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real tests/test_ascend_*.py $(TEST_ARGS)
+	$(PYTHON) -m pytest --backend ascend --device npu $(TEST_ARGS) \
+	  $(patsubst %,tests/test_%.py,kernels moe grouped_matmul permute layer router lora freezing)
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .
@@ -49,7 +60,8 @@ sanitize: .venv/all.installed
 	  --config-settings cmake.define.MOE_LAYER_SANITIZE=ON --config-settings install.strip=false .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized \
-	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py
+	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py \
+	  tests/test_freezing.py tests/test_lora.py tests/test_merged.py -k "not (triton or strategy or wrappers)"
 
 bench: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
@@ -75,6 +87,11 @@ bench-granite: .venv/all.installed
 
 clean:
 	rm -rf .venv build dist
+
+# The tests read it as a zip. It is never installed: without CANN, it breaks `import torch`.
+$(NPU_WHEEL): | .venv/torch.installed
+	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version 3.11 \
+	  --platform manylinux_2_28_x86_64 --dest $(@D) torch-npu==2.13.0
 
 # The tested torch goes in first, so that no other requirement picks another.
 .venv/torch.installed:

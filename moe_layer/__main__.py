@@ -31,6 +31,9 @@ def describe() -> None:
 
         print(f"back end cpu: available, with {', '.join(instruction_sets())}")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    for name in ("triton", "ascend"):
+        obstacle = backends.why_not(name, accelerator or torch.device("cpu"))
+        print(f"back end {name}: {obstacle or 'available'}")
     for device in filter(None, (torch.device("cpu"), accelerator)):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
