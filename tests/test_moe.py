@@ -1,5 +1,7 @@
 """`moe` on one process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -109,6 +111,10 @@ def odd_problems(draw):
     return problem
 
 
+def joined(results):
+    return {name: torch.stack([each[name] for each in results]) for name in results[0]}
+
+
 def test_odd_shapes_and_routings(backend):
     # Triton's interpreter takes half a second for each part, and a GPU compiles for each shape.
     is_slow = backend == "triton"
@@ -120,7 +126,14 @@ def test_odd_shapes_and_routings(backend):
         options = {"backend": backend, "workspace_bytes": workspace}
         assert_within(problem.run(precision="float", **options), problem.wanted(), FP32_LIMIT)
         # The two back ends differ by bf16 roundings in backward, and by a rare flip of an int8 one.
-        assert_within(problem.run(**options), problem.run(backend="reference"), 2**-6)
+        # A prob's gradient is one sum, which may cancel, so a few routes get several dy.
+        draws = -(-12 // (int((problem.ids >= 0).sum()) or 12))
+        others = [replace(problem, dy=torch.randn_like(problem.dy)) for _ in range(draws - 1)]
+        got, wanted = (
+            joined([each.run(**chosen) for each in (problem, *others)])
+            for chosen in (options, {"backend": "reference"})
+        )
+        assert_within(got, wanted, 2**-6)
 
     check()
 
