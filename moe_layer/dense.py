@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from . import checks
 from .autograd.gated_linear import gated_linear, has_several_rows, is_faster
 from .kernels import Activation
 from .recognition import curve_of, is_hooked
@@ -27,8 +28,7 @@ def merge_swiglu(model: nn.Module) -> MergeReport:
     The matmul reads both weights where they lie, so parameters, `state_dict` and optimizers are
     untouched. A projection that is wrapped or hooked, now or later, gets the module's own forward.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    checks.module("model", model)
     report = MergeReport([], {})
     for name, module in model.named_modules():
         if not any(set(pair) <= module._modules.keys() for pair in _PAIRS):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from . import checks
 from .autograd.weights import ExpertWeights
 from .comm.transport import GroupTransport
 from .functional._moe import Options
@@ -77,8 +78,7 @@ def holder_of(module: Any) -> Holder | None:
 
 
 def holders_in(model: nn.Module) -> Iterator[tuple[str, Holder]]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    checks.module("model", model)
     for name, module in model.named_modules():
         if holder := holder_of(module):
             yield name or type(module).__name__, holder

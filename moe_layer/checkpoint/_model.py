@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from .. import checks
 from ..comm.transport import GroupTransport
 from ..experts import Experts
 from ..holder import local
@@ -34,8 +35,7 @@ class ModelState:
     """`tensors` can be cut into pieces. `others` is the rest of the state dict."""
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        checks.module("model", model)
         self._model = model
         self._parallel = {
             tuple(_parts(name))

@@ -80,3 +80,11 @@ def stand_in(weights: Weights) -> Tensor:
     if isinstance(weights, PackedWeights):
         return weights.scales.new_empty((), dtype=weights.dtype).expand(weights.shape)
     return weights[0].expand(weights.shape) if isinstance(weights, Matrices) else weights
+
+
+def store_sums(sums_LND: Tensor, out_LND: Stack, accumulate: bool) -> None:
+    """Copies or adds stacked sums to weights' gradients, which may be separate tensors."""
+    separate = isinstance(out_LND, Matrices)
+    for out, sums in zip(out_LND, sums_LND, strict=True) if separate else [(out_LND, sums_LND)]:
+        assert isinstance(out, Tensor)
+        (out.add_ if accumulate else out.copy_)(sums)

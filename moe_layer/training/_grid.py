@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .. import checks
 from ..comm.transport import GroupTransport
 from ..wrappers import SharedOut, ranks_of, shared_out_modules
 
@@ -45,8 +46,7 @@ class Grid(NamedTuple):
 
 
 def experts_of(model: nn.Module) -> list[SharedOut]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    checks.module("model", model)
     return list(dict.fromkeys(shared_out_modules(model).values()))
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..int8 import Int8Rows
-from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from ..matrices import PackedWeights, Stack, Weights, stand_in, store_sums
 from ..protocol import OuterProduct, Rows
 from ..reference import ReferenceKernels
 from ..routes import Routes
@@ -170,21 +170,14 @@ class AscendKernels:
         if isinstance(out_LND, Tensor) and like.dtype == torch.float32 and like.is_contiguous():
             sums = out_LND if accumulate else out_LND.zero_()
         elif len(terms) == 1 and not accumulate and terms[0].left.dtype == like.dtype:
-            _store(grouped.outer_product(*_operands(terms[0])), out_LND, accumulate)
+            store_sums(grouped.outer_product(*_operands(terms[0])), out_LND, accumulate)
             return
         else:
             sums = like.new_zeros(like.shape, dtype=torch.float32)
         for term in terms:
             grouped.add_outer_product(sums, *_operands(term))
         if sums is not out_LND:
-            _store(sums, out_LND, accumulate)
-
-
-def _store(sums_LND: Tensor, out_LND: Stack, accumulate: bool) -> None:
-    separate = isinstance(out_LND, Matrices)
-    for out, sums in zip(out_LND, sums_LND, strict=True) if separate else [(out_LND, sums_LND)]:
-        assert isinstance(out, Tensor)
-        (out.add_ if accumulate else out.copy_)(sums)
+            store_sums(sums, out_LND, accumulate)
 
 
 class SortedRowKernels(AscendKernels):

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..matrices import Matrices, Stack, stand_in
+from ..matrices import Stack, stand_in, store_sums
 from ..protocol import OuterProduct
 from . import tiles
 from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
@@ -135,11 +135,4 @@ def weight_gradient(
     )  # fmt: skip
     if not is_direct:
         assert isinstance(sums, Tensor)
-        totals = sums.unflatten(0, (experts, shares)).sum(1)
-        pairs = (
-            zip(out_LND, totals, strict=True)
-            if isinstance(out_LND, Matrices)
-            else [(out_LND, totals)]
-        )
-        for out, total in pairs:
-            (out.add_ if accumulate else out.copy_)(total)
+        store_sums(sums.unflatten(0, (experts, shares)).sum(1), out_LND, accumulate)
