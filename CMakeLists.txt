@@ -19,7 +19,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 set(csrc moe_layer/kernels/cpu/csrc)
-nanobind_add_module(_native NOMINSIZE ${csrc}/module.cpp ${csrc}/threads.cpp ${csrc}/isa/portable.cpp)
+nanobind_add_module(_native NOMINSIZE ${csrc}/module.cpp ${csrc}/instruction_sets.cpp
+  ${csrc}/threads.cpp ${csrc}/isa/portable.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 # No contraction: quantisation must round exactly as the reference back end does.
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-strict-aliasing)

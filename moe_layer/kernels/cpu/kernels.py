@@ -20,6 +20,8 @@ from ..routes import Routes
 _native = importlib.import_module(f"{__package__}._native")
 
 _CACHE_LINE = 64
+# Those whose kPanelByteOffset is 0. The other instruction sets store each weight plus 128.
+_SIGNED_LAYOUTS = ("cpu (neon_dot)", "cpu (neon_i8mm)")
 
 
 def instruction_sets() -> list[str]:
@@ -160,9 +162,8 @@ class CpuKernels:
             return halves.flatten(1, 2)[:, : outputs // parts].flatten(0, 1)
 
         words = rows_of(weights_LND.values[expert].mT.flatten(0, 1))
-        signed = (
-            words.clone(memory_format=torch.contiguous_format).view(torch.int8)[:, :depth] ^ -128
-        )
+        stored = words.clone(memory_format=torch.contiguous_format).view(torch.int8)[:, :depth]
+        signed = stored ^ (0 if weights_LND.layout in _SIGNED_LAYOUTS else -128)
         return Int8Rows(signed, rows_of(weights_LND.scales[expert]), weights_LND.rotated)
 
     def sum_rows(

@@ -115,8 +115,6 @@ struct Kernels {
                           bool accumulate, int threads);
 };
 
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
-
 // Calls body(context) on `threads` threads of the OpenMP pool; rethrows the first exception.
 void run_on_threads(int threads, void (*body)(void*), void* context);
 

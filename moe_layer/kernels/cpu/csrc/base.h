@@ -56,8 +56,10 @@ MOE_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // Keeps the compiler from moving the value's computation past that of the next such value.
 MOE_INLINE Floats in_order(Floats value) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
 #endif
   return value;
 }

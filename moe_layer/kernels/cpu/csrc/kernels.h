@@ -2,6 +2,7 @@
 #pragma once
 
 #include "experts.h"
+#include "instruction_sets.h"
 #include "sum_rows.h"
 #include "weight_gradient.h"
 

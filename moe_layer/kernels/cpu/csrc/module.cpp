@@ -1,4 +1,4 @@
-// The Python bindings: choose an instruction set, check arguments, release the GIL, call.
+// The Python bindings: check arguments, release the GIL, call.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +9,7 @@
 
 #include "arguments.h"
 #include "infer.h"
+#include "instruction_sets.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -16,29 +17,6 @@
 
 namespace moe {
 namespace {
-
-struct InstructionSet {
-  std::string name;
-  const Kernels* kernels;
-};
-
-// Those that this CPU runs, fastest first.
-std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets;
-#ifdef MOE_X86
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
-  const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
-  if (has_avx512 && has_vnni && has_bf16) sets.push_back({"avx512_bf16", &avx512_bf16});
-  if (has_avx512 && has_vnni) sets.push_back({"avx512_vnni", &avx512_vnni});
-  if (has_avx512) sets.push_back({"avx512", &avx512});
-  if (has_avx2) sets.push_back({"avx2", &avx2});
-#endif
-  sets.push_back({"portable", &portable});
-  return sets;
-}
 
 using Released = nb::gil_scoped_release;
 using Term = std::tuple<Array, Optional, Array, Optional, Array>;

@@ -57,7 +57,8 @@ class Operand<Int8Product> {
  public:
   Operand(const Matrix& matrix, int threads)
       : steps_(divide_up(matrix.columns, 4)),
-        stride_(padded_stride(round_up(steps_, kLanes) / kSteps * kWordsPerTurn<Int8Product>)),
+        stride_(padded_stride(round_up(steps_, kLanes) / kStepsPerTurn<Int8Product> *
+                              kWordsPerTurn<Int8Product>)),
         words_(matrix.rows * stride_),
         rows_(matrix.rows),
         remainders_(divide_up(matrix.rows, kRowsPerTask)) {
@@ -79,7 +80,7 @@ class Operand<Int8Product> {
   const Int8Row& row(Index index) const { return rows_.data()[index]; }
 
  private:
-  static constexpr Index kSteps = kStepsPerTurn<Int8Product>;
+  static constexpr Index kSteps = MOE_PAIRS_INT8_STEPS ? 2 : 1;  // that are added in 16 bits
 
   static MOE_INLINE Halves low_bytes(Words v) { return (Halves)(v << 8) >> 8; }
   static MOE_INLINE Halves high_bytes(Words v) { return (Halves)v >> 8; }
@@ -109,7 +110,8 @@ class Operand<Int8Product> {
         remainders.push_back({last, std::exchange(words[last], 0)});
       total -= lay_out_pairs(words, padded, out);
     }
-    rows_.data()[row] = {out, nullptr, nullptr, Word(sum_lanes(total)) * -128u, matrix.scales[row]};
+    rows_.data()[row] = {out, nullptr, nullptr, Word(sum_lanes(total)) * -kPanelByteOffset,
+                         matrix.scales[row]};
   }
 
   static MOE_INLINE unsigned unsafe_lanes(Words v) {

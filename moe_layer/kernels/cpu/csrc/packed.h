@@ -6,8 +6,8 @@
 namespace moe {
 namespace {
 
-// The panels hold weights as unsigned bytes.
-constexpr Word kUnsignedZero = 0x80808080;
+// XOR with this turns four signed bytes into a panel's, and back.
+constexpr Word kPanelZero = kPanelByteOffset * 0x01010101;
 constexpr Index kHalfBand = kBand / 2;
 
 // Where the vector that starts at `column` lies in the first step.
@@ -64,7 +64,7 @@ class UnpackedRows {
     for (Index step = 0; step < steps_; step += kLanes) {
       Words v[kLanes];
       MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        v[i] = read<Words>(panel + smaller(step + i, steps_ - 1) * kPanelWidth) ^ kUnsignedZero;
+        v[i] = read<Words>(panel + smaller(step + i, steps_ - 1) * kPanelWidth) ^ kPanelZero;
       }
       transpose(v);
       MOE_UNROLL for (int i = 0; i < kLanes; ++i) write(rows + i * stride + step, v[i]);

@@ -221,7 +221,7 @@ class WeightPanels {
           scales[i] = round_up_to_bf16(
               rotate_row(run.matrix, run.first + i, weights_.rotation, rotated + i % 2 * padded));
         if (i > 0)
-          round_row(rotated + (i - 1) % 2 * padded, values, scales[i - 1], kUnsignedZero,
+          round_row(rotated + (i - 1) % 2 * padded, values, scales[i - 1], kPanelZero,
                     rows + (i - 1) * stride);
       }
     } else {

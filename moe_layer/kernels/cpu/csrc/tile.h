@@ -22,7 +22,7 @@ struct FloatRow {
 struct Int8Row {
   const Word* words;
   const Remainder *remainders, *remainders_end;
-  Word start;  // cancels the 128 that makes the weights unsigned, where no pair's start does
+  Word start;  // cancels kPanelByteOffset, where no pair's start does
   float scale;
 };
 
@@ -74,10 +74,12 @@ struct Tile {
 
 // A turn of the multiply loop is one step, or one pair of steps.
 template <class Product>
-constexpr Index kStepsPerTurn = kIsInt8<Product> && MOE_PAIRS_INT8_STEPS ? 2 : 1;
-// A pair's two words are followed by its start, which cancels the weights' 128 in each half.
+constexpr Index kStepsPerTurn =
+    kIsInt8<Product> && (MOE_PAIRS_INT8_STEPS || MOE_MULTIPLIES_INT8_MATRICES) ? 2 : 1;
+// For dot_int8_pair, two words are followed by a start, which cancels the weights' 128 in each
+// half.
 template <class Product>
-constexpr Index kWordsPerTurn = kStepsPerTurn<Product> == 2 ? 3 : 1;
+constexpr Index kWordsPerTurn = kStepsPerTurn<Product> + (kIsInt8<Product> && MOE_PAIRS_INT8_STEPS);
 
 template <class Product, int kRows>
 MOE_INLINE void take_turn(Product, typename Product::Sums (&sums)[kRows][kTileVectors],
@@ -105,6 +107,14 @@ MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const
     columns[v] = read<Words>(panel + v * kLanes);
   }
   MOE_UNROLL for (int r = 0; r < kRows; ++r) dot_int8_pair(sums[r], columns, words[r] + at);
+}
+#elif MOE_MULTIPLIES_INT8_MATRICES
+// The sums are in the instruction's own order until matrices_to_rows. All start as zero.
+static_assert(kPanelByteOffset == 0);
+template <int kRows>
+MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const Word* panel,
+                          const Word* (&words)[kRows], Index at) {
+  multiply_int8_matrices(sums, panel, words, at);
 }
 #endif
 
@@ -141,6 +151,13 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
     } while ((at += kWordsPerTurn<Product>) < pause);
   }
   prefetches.next = chunk;
+#if MOE_MULTIPLIES_INT8_MATRICES
+  if constexpr (kIsInt8<Product>) {
+    matrices_to_rows(sums);
+    // Naming the product selects the turn of one step.
+    if (tile.steps % 2) take_turn<Product>(Product{}, sums, panel, words, end);
+  }
+#endif
 
   float* const out = tile.out;
   const Index out_stride = tile.out_stride;

@@ -2,6 +2,7 @@
 #define MOE_LANES 8
 #define MOE_MULTIPLIES_BF16 0
 #define MOE_PAIRS_INT8_STEPS 1
+#define MOE_MULTIPLIES_INT8_MATRICES 0
 #include <immintrin.h>
 
 #include "../base.h"
@@ -11,6 +12,7 @@ namespace {
 
 constexpr int kTileVectors = 2, kFloatTileRows = 6, kInt8TileRows = 3;
 constexpr bool kInt8Saturates = true;
+constexpr Word kPanelByteOffset = 128;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 

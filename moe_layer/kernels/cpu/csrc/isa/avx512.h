@@ -3,6 +3,7 @@
 #pragma once
 #define MOE_LANES 16
 #define MOE_PAIRS_INT8_STEPS 0
+#define MOE_MULTIPLIES_INT8_MATRICES 0
 #include <immintrin.h>
 
 #include "../base.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int kTileVectors = 4, kFloatTileRows = 6, kInt8TileRows = 6;
 constexpr bool kInt8Saturates = !MOE_VNNI;
+constexpr Word kPanelByteOffset = 128;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -5,6 +5,8 @@
 #define MOE_MULTIPLIES_BF16 0
 // Whether there is a dot_int8_pair, as in avx2.cpp.
 #define MOE_PAIRS_INT8_STEPS 0
+// Whether there are multiply_int8_matrices and matrices_to_rows, as in neon_i8mm.cpp.
+#define MOE_MULTIPLIES_INT8_MATRICES 0
 #include "../base.h"
 
 namespace moe {
@@ -14,10 +16,12 @@ namespace {
 constexpr int kTileVectors = 2, kFloatTileRows = 4, kInt8TileRows = 3;
 // Whether dot_int8 is exact only while two neighbouring signed bytes sum to at most 128 in size.
 constexpr bool kInt8Saturates = false;
+// Added to each byte of a panel: 128 if dot_int8 takes those as unsigned, and 0 if as signed.
+constexpr Word kPanelByteOffset = 128;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// sums + the dot product of the four unsigned and four signed bytes in each word, wrapping.
+// sums + the dot product of a panel's four bytes and a row's four signed ones, wrapping.
 MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) {
   typedef std::uint16_t Unsigned __attribute__((vector_size(16)));
   typedef std::int16_t Signed __attribute__((vector_size(16)));

@@ -1,0 +1,22 @@
+// The kernels that were compiled, and which of them this CPU runs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "api.h"
+
+namespace moe {
+
+// Each is defined by its namesake in isa/, if that is compiled for this architecture.
+extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Those that this CPU runs, fastest first.
+std::vector<InstructionSet> instruction_sets();
+
+}  // namespace moe
