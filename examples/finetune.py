@@ -26,7 +26,11 @@ import moe_layer.integrations.transformers
 from moe_layer import comm, training
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-IMPLEMENTATIONS = {"int8": "moe_layer", "float": "moe_layer_float"}
+IMPLEMENTATIONS = {
+    "int8": "moe_layer",
+    "int8_full": "moe_layer_int8_full",
+    "float": "moe_layer_float",
+}
 LEARNING_RATES = {"lora": 5e-4, "full": 2e-5}
 VALIDATION_WINDOWS = 8
 
@@ -103,7 +107,7 @@ def choose_parameters(model: Any, args: argparse.Namespace) -> list[nn.Parameter
     if args.method == "full":
         trained.requires_grad_()
     fixed = model if args.method == "lora" else layers[: -(args.layers or len(layers))]
-    if args.precision == "int8" and any(hasattr(m, "is_concatenated") for m in fixed.modules()):
+    if args.precision != "float" and any(hasattr(m, "is_concatenated") for m in fixed.modules()):
         moe_layer.freeze(fixed)
     if args.method == "lora":
         moe_layer.add_lora(trained, args.lora_rank, alpha=2 * args.lora_rank)

@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
     add("--steps", type=positive, default=300, help="optimizer steps (default: %(default)s)")
-    add("--precision", choices=["int8", "float"], default="int8")
+    add("--precision", choices=["int8", "int8_full", "float"], default="int8")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
     add("--ep", type=positive, help="ranks that share out one set of experts (default: all)")
     add("--seed", type=int, default=0, help="of the weights and the batches")

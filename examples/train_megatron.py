@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--layer", choices=["ours", "stock"], default="ours", help="default: %(default)s")
-    add("--precision", choices=["int8", "float"], default="int8", help="of our layer")
+    add("--precision", choices=["int8", "int8_full", "float"], default="int8", help="of our layer")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
     add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
     add("--steps", type=positive, default=200, help="optimizer steps (default: %(default)s)")

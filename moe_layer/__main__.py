@@ -4,6 +4,7 @@ import argparse
 import platform
 import warnings
 from importlib import metadata
+from typing import get_args
 
 import torch
 
@@ -11,7 +12,7 @@ from . import __version__, checks
 from .autograd.sizes import sizes_of
 from .comm import cost
 from .config import MoEConfig
-from .kernels import Activation, backends
+from .kernels import Activation, Precision, backends
 
 _GROUP_SIZES = (8, 16, 32, 64, 128, 256)
 _MIB = 1 << 20
@@ -70,7 +71,7 @@ def plan(args: argparse.Namespace) -> None:
             config.num_experts // ranks,
             config.top_k,
             getattr(torch, args.dtype),
-            config.precision == "int8",
+            config.precision,
         )
         traffic = cost.even_traffic(args.tokens, config.num_experts, config.top_k, ranks)
         chosen = [
@@ -107,7 +108,7 @@ def main() -> None:
     add("--link-gbps", type=float, default=400, help="gigabits per second, each way, per rank")
     add("--device", choices=list(cost.MACHINES), default="accelerator", help="of each rank")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of tokens")
-    add("--precision", choices=["int8", "float"], default="int8", help="of the forward matmuls")
+    add("--precision", choices=get_args(Precision), default="int8", help="of the experts")
     args = parser.parse_args()
     try:
         plan(args) if args.command == "plan" else describe()

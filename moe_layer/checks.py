@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from .kernels import Backend
+from .kernels import Backend, Precision
 from .kernels.int8 import MAX_DEPTH
-
-Precision = Literal["float", "int8"]
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -49,12 +47,10 @@ def number(name: str, value: object, *, zero_allowed: bool = False) -> None:
         raise ValueError(f"{name} must be finite and {bound}, got {value}")
 
 
-def matmul_options(precision: Precision, backend: Backend, rotate: bool) -> bool:
-    """Returns whether the matmul is in int8."""
+def matmul_options(precision: Precision, backend: Backend, rotate: bool) -> None:
     choice("precision", precision, Precision)
     choice("backend", backend, Backend)
     flag("rotate", rotate)
-    return precision == "int8"
 
 
 def row_counts(counts: list[int], rows: int) -> None:
@@ -77,9 +73,14 @@ def divisible(num_experts: int, ranks: int) -> None:
         )
 
 
-def int8_depth(name: str, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"{name} must be at most {MAX_DEPTH} to be summed in int8, got {depth}")
+def int8_depths(precision: Precision, forward: dict[str, int], backward: dict[str, int]) -> None:
+    """Of the axes that each pass sums over, by name."""
+    summed = {"float": {}, "int8": forward, "int8_full": forward | backward}[precision]
+    for name, depth in summed.items():
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"{name} must be at most {MAX_DEPTH} to be summed in int8, got {depth}"
+            )
 
 
 class Tensors:

@@ -4,11 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from . import checks
-from .checks import Precision
 from .comm.schedules import Strategy
 from .functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options
 from .functional._special_experts import ExpertCounts
-from .kernels import Activation, ActivationName, Backend
+from .kernels import Activation, ActivationName, Backend, Precision
 
 Score = Literal["softmax", "sigmoid"]
 

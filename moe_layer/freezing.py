@@ -19,11 +19,11 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
             `state_dict` and `thaw` then work from the int8 values.
     """
     checks.flag("release", release)
-    holders = [h for _, h in holders_in(model) if h.options.precision == "int8" and not h.bypassed]
+    holders = [h for _, h in holders_in(model) if h.options.precision != "float" and not h.bypassed]
     if not holders:
         raise ValueError(
-            'freeze found no experts with precision="int8": it needs a MoELayer, or a transformers '
-            'model with experts_implementation="moe_layer"'
+            "freeze found no int8 experts: it needs a MoELayer, or a transformers model with "
+            'experts_implementation="moe_layer"'
         )
     for holder in holders:
         _check_packable(holder)

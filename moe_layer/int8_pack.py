@@ -94,7 +94,7 @@ class Int8Pack(nn.Module):
     def read(self, holder: Holder) -> list[PackedWeights]:
         """Packs that match the module's weights, or none if it must use those themselves."""
         if self._emptied:
-            if holder.options.precision != "int8":
+            if holder.options.precision == "float":
                 raise RuntimeError("released weights can only run in int8; call moe_layer.thaw")
             if not torch.compiler.is_compiling() and not self._suits(holder):
                 self.restore(holder)
@@ -147,7 +147,7 @@ class Int8Pack(nn.Module):
         if gathered or any(w is None or w.requires_grad for w in found):
             self._packs, self._stamps = [], []
             return []
-        return [local(weight) for weight in found] if holder.options.precision == "int8" else []
+        return [local(weight) for weight in found] if holder.options.precision != "float" else []
 
     def _suits(self, holder: Holder) -> bool:
         """Whether the packs are for the kernels and the recipe that will run."""

@@ -154,7 +154,7 @@ class Router(nn.Module):
         offsets = torch.arange(2, device=rows.device) * rows.shape[0]
         if torch.compiler.is_compiling():
             return operators.grouped_matmul(
-                rows, weights, offsets, backend, sum_dtype(dtype), False, False
+                rows, weights, offsets, backend, sum_dtype(dtype), "float", False
             )
         product = Product(select(backend, rows.device, dtype), sum_dtype(dtype))
         return GroupedMatmul.apply(product, rows, offsets, weights)[0]

@@ -10,7 +10,9 @@ from support.oracle import Problem
 
 from moe_layer.comm.ascend import Shape, limits
 
-SHARED = "kernels moe grouped_matmul permute merged layer router lora freezing expert_parallel"
+SHARED = (
+    "kernels moe int8_full grouped_matmul permute merged layer router lora freezing expert_parallel"
+)
 LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 
 

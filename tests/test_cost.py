@@ -16,18 +16,18 @@ CPU = cost.MACHINES["cpu"]
 
 
 def fine(tokens=1024, ranks=2):
-    sizes = sizes_of(1024, 512, 2, 32 // ranks, 8, torch.bfloat16, True)
+    sizes = sizes_of(1024, 512, 2, 32 // ranks, 8, torch.bfloat16, "int8")
     return sizes, cost.even_traffic(tokens, 32, 8, ranks)
 
 
 @on_ranks(4)
 def test_predicted_wire_bytes_are_those_sent():
     problem = Problem.make(4096, 256, 8, experts=16, top_k=3, dtype=torch.bfloat16)
-    for int8 in (False, True):
+    for precision in ("float", "int8", "int8_full"):
         with WireTap() as tap:
             own = problem.share(dist.get_rank(), [1024] * 4)
-            own.run(group=world(), precision="int8" if int8 else "float")
-        sizes = sizes_of(256, 8, 2, 4, 3, torch.bfloat16, int8)
+            own.run(group=world(), precision=precision)
+        sizes = sizes_of(256, 8, 2, 4, 3, torch.bfloat16, precision)
         predicted = cost.wire_bytes(sizes, cost.even_traffic(1024, 16, 3, 4))
         assert sum(gather(torch.tensor(sum(tap.sent)))) / 4 == pytest.approx(predicted, rel=0.02)
 

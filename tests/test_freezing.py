@@ -205,7 +205,7 @@ def test_freezing_in_inference_mode_still_allows_backward():
 
 
 def test_what_cannot_be_frozen_is_refused():
-    with pytest.raises(ValueError, match='no experts with precision="int8"'):
+    with pytest.raises(ValueError, match="no int8 experts"):
         frozen(False, precision="float")
     with pytest.raises(TypeError, match="release must be True or False"):
         frozen("yes")

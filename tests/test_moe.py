@@ -11,6 +11,7 @@ from support.native import CpuKernels
 from support.oracle import (
     ACTIVATIONS,
     FP32_LIMIT,
+    INT8_FULL_LIMIT,
     INT8_LIMIT,
     Problem,
     assert_same_bits,
@@ -20,8 +21,8 @@ from support.oracle import (
 
 from moe_layer.functional import moe
 
-PRECISIONS = ["float", "int8"]
-LIMITS = {"float": FP32_LIMIT, "int8": INT8_LIMIT}
+PRECISIONS = ["float", "int8", "int8_full"]
+LIMITS = {"float": FP32_LIMIT, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

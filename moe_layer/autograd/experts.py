@@ -9,70 +9,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from ..kernels import (
-    Activation,
     Int8Rows,
-    Kernels,
     OuterProduct,
     PackedWeights,
     Routes,
     Rows,
     Weights,
-    sum_dtype,
 )
+from .recipe import Recipe
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights
 
 _Terms = dict[str, OuterProduct]  # of the weight gradients, by name
-
-
-def z_dtype(dtype: torch.dtype, int8: bool) -> torch.dtype:
-    return torch.bfloat16 if int8 and dtype.itemsize > 2 else dtype
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How the experts compute."""
-
-    kernels: Kernels
-    dtype: torch.dtype  # of tokens and outputs
-    activation: Activation
-    int8: bool
-    rotate: bool
-    recompute: bool
-
-    @property
-    def backward_dtype(self) -> torch.dtype:
-        return self.kernels.int8_backward_dtype(self.dtype) if self.int8 else self.dtype
-
-    def reads_x(self, trained: Sequence[str]) -> bool:
-        """Whether backward does."""
-        return self.recompute or any(
-            name in trained for name in ("gate_up", "gate_up_a", "gate_up_b")
-        )
-
-    def narrow(
-        self, rows: Rows, factor: Weights, offsets: Tensor, gather: Tensor | None = None
-    ) -> Tensor:
-        """[R, r]: rows times a factor of an adapter, or any other matrix of few outputs."""
-        return self.kernels.matmul(rows, factor, offsets, sum_dtype(self.dtype), gather)
-
-    def first_layer(
-        self, x: Rows, weights: ExpertWeights, routes: Routes, probs: Tensor, keeps_z: bool
-    ) -> tuple[Rows, Tensor | None]:
-        """p a, and z."""
-        term = None
-        if weights.gate_up_a is not None and weights.gate_up_b is not None:
-            low = self.narrow(x, weights.gate_up_a, routes.offsets, routes.tokens)
-            term = self.kernels.matmul(low, weights.gate_up_b, routes.offsets, self.dtype)
-        kept_as = z_dtype(self.dtype, self.int8) if keeps_z else None
-        return self.kernels.gate_up(
-            x, weights.gate_up, weights.gate_up_bias, routes, probs, self.activation, kept_as, term
-        )
 
 
 class Part(NamedTuple):
@@ -142,28 +94,51 @@ class ExpertsForward:
         return kept
 
 
+class _Gradient(NamedTuple):
+    operand: Rows  # of the main product
+    floats: Tensor  # for biases, adapters and weight gradients
+
+
 class ExpertsBackward:
     """Input gradients are made at once, since other ranks wait for them; weight gradients later."""
 
     def __init__(self, recipe: Recipe, weights: ExpertWeights, gradients: WeightGradients) -> None:
         self._recipe, self._weights, self._gradients = recipe, weights, gradients
+        self._gate_up_LHZ, self._down_LIH = weights.gate_up.mT, weights.down.mT
 
-    def add(self, batch: Batch, dy: Tensor, dx: Tensor | None, dprobs_TK: Tensor | None) -> None:
-        """Adds to those of the batch's gradients that are given."""
+    def pack(self, wants_dx: bool) -> None:
+        """Quantises the weights once, where several batches will meet each expert."""
+        recipe = self._recipe
+
+        def packed(weights: Weights) -> Weights:
+            if isinstance(weights, PackedWeights):
+                return weights
+            return recipe.kernels.pack(weights, recipe.rotate, False)
+
+        if recipe.int8_backward and wants_dx:
+            with record_function("moe_layer: backward weight packing"):
+                self._gate_up_LHZ, self._down_LIH = map(packed, (self._gate_up_LHZ, self._down_LIH))
+
+    def _floating(self, rows: Rows) -> Tensor:
+        kernels, dtype = self._recipe.kernels, self._recipe.backward_dtype
+        return kernels.dequantize(rows, dtype) if isinstance(rows, Int8Rows) else rows.to(dtype)
+
+    def add(self, batch: Batch, dy: Rows, dx: Tensor | None, dprobs_TK: Tensor | None) -> None:
+        """Adds to those of the batch's gradients that are given. dy is a `gradient_operand`."""
         if not batch.parts:
             return
         recipe = self._recipe
         with record_function("moe_layer: backward experts"):
-            dy = dy.to(recipe.backward_dtype)
-            x = batch.x if self._gradients.wants("gate_up", "gate_up_a", "gate_up_b") else None
-            if isinstance(x, Int8Rows):
-                x = recipe.kernels.dequantize(x, recipe.backward_dtype)
+            floats = self._floating(dy)
+            both = _Gradient(dy if recipe.int8_backward else floats, floats)
+            reads_x = self._gradients.wants("gate_up", "gate_up_a", "gate_up_b")
+            x = self._floating(batch.x) if reads_x and batch.x is not None else None
         for routes, probs, z in batch.parts:
             with record_function("moe_layer: backward experts"):
                 if z is None and batch.x is not None:
                     _, z = recipe.first_layer(batch.x, self._weights, routes, probs, keeps_z=True)
                 assert z is not None
-                dz, terms = self._second_layer(routes, probs, z, dy, dx is not None, dprobs_TK)
+                dz, terms = self._second_layer(routes, probs, z, both, dx is not None, dprobs_TK)
                 if dz is not None:
                     terms |= self._first_layer(routes, x, dz, dx)
             self._gradients.defer(terms)
@@ -173,13 +148,14 @@ class ExpertsBackward:
         routes: Routes,
         probs: Tensor,
         z: Tensor,
-        dy: Tensor,
+        gradient: _Gradient,
         wants_dx: bool,
         dprobs_TK: Tensor | None,
     ) -> tuple[Tensor | None, _Terms]:
         """Returns dz, if anything needs it."""
         recipe, kernels, weights = self._recipe, self._recipe.kernels, self._weights
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.down_a, weights.down_b
+        dy = gradient.floats
         dlow = None if b is None else recipe.narrow(dy, b.mT, offsets, tokens)
         first_weights = "gate_up", "gate_up_bias", "gate_up_a", "gate_up_b"
         if wants_dx or dprobs_TK is not None or self._gradients.wants(*first_weights):
@@ -187,12 +163,12 @@ class ExpertsBackward:
                 None if a is None or dlow is None else kernels.matmul(dlow, a.mT, offsets, dy.dtype)
             )
             dz, hidden, dprobs = kernels.down_backward(
-                dy, weights.down, routes, probs, recipe.activation, z, term
+                gradient.operand, self._down_LIH, routes, probs, recipe.activation, z, term
             )
             if dprobs_TK is not None:
                 if weights.down_bias is not None:
                     dprobs += recipe.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
-                routes.put(dprobs_TK, dprobs)
+                routes.put(dprobs_TK, dprobs.to(dprobs_TK.dtype))
         else:
             dz, hidden = None, (recipe.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
 
@@ -213,7 +189,7 @@ class ExpertsBackward:
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.gate_up_a, weights.gate_up_b
         terms = {"gate_up_bias": OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)}
         if dx is not None:
-            kernels.matmul_sum(dz, weights.gate_up.mT, routes, dx)
+            kernels.matmul_sum(recipe.gradient_operand(dz), self._gate_up_LHZ, routes, dx)
         if x is not None:
             terms["gate_up"] = OuterProduct(dz, x, offsets, right_gather=tokens)
         if a is not None and b is not None:

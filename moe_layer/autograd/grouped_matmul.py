@@ -7,7 +7,17 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..eager import eager_only
-from ..kernels import Int8Rows, Kernels, OuterProduct, PackedWeights, Rows, sum_dtype
+from ..kernels import (
+    Int8Rows,
+    Kernels,
+    OuterProduct,
+    PackedWeights,
+    Precision,
+    Rows,
+    Weights,
+    sum_dtype,
+)
+from .recipe import backward_dtype
 from .split import without_autocast
 
 
@@ -16,14 +26,20 @@ class Product(NamedTuple):
 
     kernels: Kernels
     dtype: torch.dtype
-    int8: bool = False
+    precision: Precision = "float"
     rotate: bool = False
 
     def operand(self, rows: Tensor) -> Rows:
-        return self.kernels.quantize(rows, self.rotate) if self.int8 else rows
+        return rows if self.precision == "float" else self.kernels.quantize(rows, self.rotate)
 
     def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
-        return self.kernels.int8_backward_dtype(rows_dtype) if self.int8 else rows_dtype
+        return backward_dtype(self.kernels, self.precision, rows_dtype)
+
+    def input_gradient(
+        self, dy: Tensor, weights: Weights, offsets: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        operand = self.operand(dy) if self.precision == "int8_full" else dy
+        return self.kernels.matmul(operand, weights.mT, offsets, dtype)
 
     def weight_gradient(self, dy: Tensor, operand: Rows, offsets: Tensor, like: Tensor) -> Tensor:
         """Laid out like the weights, so that autograd need not copy it."""
@@ -31,8 +47,11 @@ class Product(NamedTuple):
             operand = self.kernels.dequantize(operand, dy.dtype)
         if like.mT.is_contiguous() and not like.is_contiguous():
             return self.weight_gradient(operand, dy, offsets, like.mT).mT
-        gradient = like.new_empty(like.shape)
-        self.kernels.weight_gradient([OuterProduct(dy, operand, offsets)], gradient, False)
+        terms, gradient = [OuterProduct(dy, operand, offsets)], like.new_empty(like.shape)
+        if self.precision == "int8_full":
+            self.kernels.int8_weight_gradient(terms, gradient, False, self.rotate)
+        else:
+            self.kernels.weight_gradient(terms, gradient, False)
         return gradient
 
 
@@ -70,7 +89,7 @@ class GroupedMatmul(torch.autograd.Function):
             with without_autocast(dy):
                 if ctx.needs_input_grad[1]:
                     weights = tensor if pack is None else pack
-                    term = product.kernels.matmul(dy, weights.mT, offsets, dtype)
+                    term = product.input_gradient(dy, weights, offsets, dtype)
                     drows = term if drows is None else drows.add_(term)
                 dweights.append(
                     product.weight_gradient(dy, operand, offsets, tensor) if wants else None

@@ -14,7 +14,8 @@ from ..comm.round_trip import RoundTrip
 from ..comm.transport import Transport
 from ..comm.wire import Field
 from ..kernels import Int8Rows, Matrices, PackedWeights, Routes, Rows, Weights, sum_dtype
-from .experts import Batch, ExpertsBackward, ExpertsForward, Recipe
+from .experts import Batch, ExpertsBackward, ExpertsForward
+from .recipe import Recipe
 from .sizes import sizes_of
 from .split import Tensors, without_autocast
 from .weight_gradients import WeightGradients
@@ -56,6 +57,10 @@ class Call:
         # Across ranks most slots are for other ranks' experts, and the host reads counts anyway.
         spare = self.transport.size == 1 and self.recipe.kernels.takes_spare_rows
         return Routes.sort(expert_ids - first if first else expert_ids, local_experts, spare)
+
+    def rows_of(self, values: Tensor, scales: Tensor | None = None) -> Rows:
+        """From their columns on the wire."""
+        return values if scales is None else Int8Rows(values, scales[:, 0], self.recipe.rotate)
 
     def on(self, trip: Trip, first_weights: Weights) -> "Call":
         """With the kernels for the rows that a trip delivers."""
@@ -122,7 +127,7 @@ def plan_call(
         local_experts,
         expert_ids.shape[1],
         recipe.dtype,
-        recipe.int8,
+        recipe.precision,
     )
     machine = cost.machine_for(x.device.type)
     if candidate is not None and plan is not None:
@@ -152,7 +157,7 @@ def forward_alone(
     recipe, y = call.recipe, x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
     parts = call.sort(expert_ids, len(weights.down)).split(call.max_part_rows)
     with without_autocast(x):
-        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
+        rows = recipe.tokens_operand(x)
         kept = ExpertsForward(recipe, weights, keeps).add(rows, probs, parts, y)
     return y.to(x.dtype), Batch(rows, kept)
 
@@ -194,9 +199,8 @@ class _Forward:
             routes = call.sort(expert_ids, self._local_experts)
         else:
             routes = call.exchange.plan.routes(wave)
-        probs, values, *scales = columns
-        x = Int8Rows(values, scales[0][:, 0], call.recipe.rotate) if scales else values
-        sums = self._y.new_zeros(values.shape)
+        probs, *payload = columns
+        x, sums = call.rows_of(*payload), self._y.new_zeros(payload[0].shape)
         parts = self._experts.add(x, probs, routes.split(call.max_part_rows), sums)
         self.batches.append(Batch(x if self._keeps_x else None, parts))
         return [sums]
@@ -214,27 +218,26 @@ class _Backward:
         weights: ExpertWeights,
         buffers: Mapping[str, Matrices],
         batches: list[Batch],
-        dy: Tensor,
+        dy: Rows,
         sums: Tensors,
     ) -> None:
-        self._batches, self._dy, self._sums = batches, dy, sums
-        self._per_route = call.exchange is not None
+        self._call, self._batches, self._dy, self._sums = call, batches, dy, sums
         wanted = {name: getattr(weights, name) for name in call.trained}
-        self._deferred = WeightGradients(
-            call.recipe.kernels, wanted, buffers, call.max_deferred_bytes
-        )
+        self._deferred = WeightGradients(call.recipe, wanted, buffers, call.max_deferred_bytes)
         self._experts = ExpertsBackward(call.recipe, weights, self._deferred)
         self.weight_gradients: dict[str, Tensor] = {}
 
     def before(self) -> None:
+        if self._call.waves or self._call.exchange:
+            self._experts.pack(wants_dx=self._sums[0] is not None)
         self._experts.add(self._batches[0], self._dy, *self._sums)
 
     def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
-        (dy,), (dx, dprobs) = columns, self._sums
-        if dprobs is not None and self._per_route:
+        dy, height, (dx, dprobs) = self._call.rows_of(*columns), len(columns[0]), self._sums
+        if dprobs is not None and self._call.exchange is not None:
             dprobs = dprobs[:, :1]
         sums = [
-            None if own is None else own.new_zeros(len(dy), own.shape[1]) for own in (dx, dprobs)
+            None if own is None else own.new_zeros(height, own.shape[1]) for own in (dx, dprobs)
         ]
         self._experts.add(self._batches[wave + 1], dy, *sums)
         return [answer for answer in sums if answer is not None]
@@ -282,7 +285,7 @@ class MoeOperator:
         x, expert_ids, probs, *rest = inputs
         call, recipe = self._call, self._call.recipe
         weights = ExpertWeights.unflatten(iter(rest), self._layout)
-        rows = recipe.kernels.quantize(x, recipe.rotate) if recipe.int8 else x
+        rows = recipe.tokens_operand(x)
         y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
         self._set_out("forward", rows, (expert_ids, probs), y, None)
         work = _Forward(call.on(self._trip, weights.gate_up), rows, expert_ids, probs, weights, y)
@@ -305,16 +308,17 @@ class MoeOperator:
         wide, needs = sum_dtype(dy.dtype), self._call.needs
         dx = dy.new_zeros(dy.shape, dtype=wide) if Needs.ROWS in needs else None
         dprobs = dy.new_zeros(len(dy), self._top_k, dtype=wide) if Needs.PROBS in needs else None
-        self._set_out("backward", dy, None, dx, dprobs)
-        self._started = dy, dx, dprobs
+        rows = self._call.recipe.gradient_operand(dy)
+        self._set_out("backward", rows, None, dx, dprobs)
+        self._started = len(dy), rows, dx, dprobs
 
     def finish_backward(self, kept: Sequence[Any]) -> Tensors:
-        call, trip, (dy, dx, dprobs) = self._call, self._trip, self._started
+        call, trip, (tokens, dy, dx, dprobs) = self._call, self._trip, self._started
         del self._trip, self._started
         tensors = iter(kept)
         weights = ExpertWeights.unflatten(tensors, self._layout)
         buffers = self._buffers() if self._buffers else {}
-        tables = [(len(dy), self._top_k), *call.wave_tables(self._top_k)]
+        tables = [(tokens, self._top_k), *call.wave_tables(self._top_k)]
         batches = [
             Batch.unflatten(tensors, parts, table, call.recipe.rotate)
             for parts, table in zip(self._parts, tables, strict=True)
@@ -324,5 +328,5 @@ class MoeOperator:
         )
         call.run(trip, work)
         trip.collect()
-        dx = None if dx is None else dx.to(dy.dtype)
+        dx = None if dx is None else dx.to(call.recipe.dtype)
         return [dx, None, dprobs, *weights.flat_gradients(work.weight_gradients, buffers)]

@@ -14,16 +14,17 @@ from torch import Tensor
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..kernels import Activation, Int8Rows, Kernels, PackedWeights, select
-from .experts import Batch, ExpertsBackward, Part, Recipe, z_dtype
+from .experts import Batch, ExpertsBackward, Part
 from .grouped_matmul import Product
 from .moe import Call, forward_alone, plan_call
+from .recipe import Recipe, z_dtype
 from .split import without_autocast
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights
 
 _MATMUL = (
-    "Tensor rows, Tensor weights, Tensor offsets, str backend, ScalarType dtype, bool int8, "
-    "bool rotate"
+    "Tensor rows, Tensor weights, Tensor offsets, str backend, ScalarType dtype, "
+    "str precision, bool rotate"
 )
 
 
@@ -63,7 +64,7 @@ def grouped_matmul(
 
 @grouped_matmul.register_fake
 def _(
-    rows: Tensor, weights: Tensor, offsets: Tensor, backend: str, dtype: torch.dtype, *_: bool
+    rows: Tensor, weights: Tensor, offsets: Tensor, backend: str, dtype: torch.dtype, *_: Any
 ) -> Tensor:
     return rows.new_empty(rows.shape[0], weights.shape[1], dtype=dtype)
 
@@ -90,7 +91,7 @@ def grouped_matmul_backward(
     )
     with without_autocast(rows):
         if wanted[0]:
-            drows = product.kernels.matmul(dy, weights.mT, offsets, rows.dtype)
+            drows = product.input_gradient(dy, weights, offsets, rows.dtype)
             drows = _with_spare_zeros(product.kernels, drows, offsets, len(rows))
         if wanted[1]:
             dweights = product.weight_gradient(dy, product.operand(rows[:live]), offsets, weights)
@@ -137,13 +138,17 @@ class Settings(NamedTuple):
     gated: bool
     clamp: float | None
     offset: float
-    int8: bool
+    precision: Any
     rotate: bool
     recompute: bool
     local_experts: int
     expert_size: int
     layout: str  # of the packs, if there are any
     keeps: bool  # what backward needs
+
+    @property
+    def int8(self) -> bool:
+        return self.precision != "float"
 
 
 _WEIGHTS = len(ExpertWeights._fields)
@@ -154,7 +159,7 @@ _EXPERTS = (
     + "Tensor? gate_up_values, Tensor? gate_up_scales, Tensor? gate_up_fresh, "
     "Tensor? down_values, Tensor? down_scales, Tensor? down_fresh, "
     "str backend, str strategy, SymInt workspace_bytes, str curve, bool gated, float? clamp, "
-    "float offset, bool int8, bool rotate, bool recompute, SymInt local_experts, "
+    "float offset, str precision, bool rotate, bool recompute, SymInt local_experts, "
     "SymInt expert_size, str layout, bool keeps"
 )
 
@@ -199,7 +204,7 @@ def _prepare(
                 values, scales, shape, x.dtype, s.layout, s.rotate, gated, floats[index]
             )
     weights = ExpertWeights(*floats)
-    recipe = Recipe(kernels, x.dtype, activation, s.int8, s.rotate, s.recompute)
+    recipe = Recipe(kernels, x.dtype, activation, s.precision, s.rotate, s.recompute)
     alone = GroupTransport(None, "moe")
     call = plan_call(
         alone, recipe, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
@@ -272,9 +277,11 @@ def experts_backward(
 
     dx = probs.new_zeros(x.shape) if wanted[0] else None
     dprobs = probs.new_zeros(probs.shape) if wanted[1] else None
-    deferred = WeightGradients(recipe.kernels, trained, {}, call.max_deferred_bytes)
+    deferred = WeightGradients(recipe, trained, {}, call.max_deferred_bytes)
     with without_autocast(x):
-        ExpertsBackward(recipe, weights, deferred).add(batch, dy, dx, dprobs)
+        ExpertsBackward(recipe, weights, deferred).add(
+            batch, recipe.gradient_operand(dy), dx, dprobs
+        )
         by_name = deferred.finish()
     gradients = [dx if dx is None else dx.to(x.dtype), dprobs, *map(by_name.get, weights._fields)]
     return [x.new_empty(0) if gradient is None else gradient for gradient in gradients]

@@ -6,7 +6,7 @@ import torch
 
 from ..comm.cost import Sizes
 from ..comm.wire import Field, row_bytes
-from ..kernels import sum_dtype
+from ..kernels import Precision, sum_dtype
 
 
 @lru_cache(maxsize=256)
@@ -17,16 +17,19 @@ def sizes_of(
     local_experts: int,
     top_k: int,
     dtype: torch.dtype,
-    int8: bool,
+    precision: Precision,
 ) -> Sizes:
     wide, z_size = sum_dtype(dtype), projections * expert_size
     token, probs = Field(dtype, hidden_size), Field(wide, top_k)
-    payload = [Field(torch.int8, hidden_size), Field(torch.float32, 1)] if int8 else [token]
-    out = row_bytes([Field(torch.int32, top_k), probs, *payload])
-    legs = out, row_bytes([token]), row_bytes([token]), row_bytes([token, probs])
+    int8, int8_backward = precision != "float", precision == "int8_full"
+    rounded = [Field(torch.int8, hidden_size), Field(torch.float32, 1)]
+    out = row_bytes([Field(torch.int32, top_k), probs, *(rounded if int8 else [token])])
+    gradient = row_bytes(rounded if int8_backward else [token])
+    legs = out, row_bytes([token]), gradient, row_bytes([token, probs])
     return Sizes(
         legs,
         int8,
+        int8_backward,
         weights_per_expert=hidden_size * (z_size + expert_size),
         local_experts=local_experts,
         # Backward is the larger: two waves each way, as sent and as received; then dy, x and dx

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.profiler import record_function
 
-from ..kernels import Kernels, Matrices, OuterProduct, Stack, stand_in, sum_dtype
+from ..kernels import Matrices, OuterProduct, Stack, stand_in, sum_dtype
+from .recipe import Recipe
 
 
 class WeightGradients:
@@ -18,12 +19,12 @@ class WeightGradients:
 
     def __init__(
         self,
-        kernels: Kernels,
+        recipe: Recipe,
         wanted: Mapping[str, Stack],
         buffers: Mapping[str, Matrices],
         max_bytes: int | None,
     ) -> None:
-        self._kernels, self._buffers, self._max_bytes = kernels, buffers, max_bytes
+        self._recipe, self._buffers, self._max_bytes = recipe, buffers, max_bytes
         self._wanted = {name: stand_in(weight) for name, weight in wanted.items()}
         self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
         self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
@@ -55,9 +56,16 @@ class WeightGradients:
         for name, terms in self._terms.items():
             if terms:
                 with record_function("moe_layer: backward weight gradients"):
-                    self._kernels.weight_gradient(terms, *self._destination(name, last))
+                    self._multiply(name, terms, *self._destination(name, last))
                 terms.clear()
         self._held_bytes.clear()
+
+    def _multiply(self, name: str, terms: list[OuterProduct], out: Stack, accumulate: bool) -> None:
+        recipe = self._recipe
+        if recipe.int8_backward and name in ("gate_up", "down"):
+            recipe.kernels.int8_weight_gradient(terms, out, accumulate, recipe.rotate)
+        else:
+            recipe.kernels.weight_gradient(terms, out, accumulate)
 
     def _destination(self, name: str, last: bool) -> tuple[Stack, bool]:
         """Where the next sum goes, and whether it adds to what is there."""

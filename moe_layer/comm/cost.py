@@ -47,6 +47,7 @@ class Sizes(NamedTuple):
 
     legs: tuple[int, int, int, int]  # per copy: out and back in forward, then in backward
     int8: bool
+    int8_backward: bool
     weights_per_expert: int
     local_experts: int
     transient_per_copy: int
@@ -143,7 +144,8 @@ def estimate(
     """`link` is in bytes per second, each way."""
     operations = 2 * sizes.weights_per_expert * traffic.routes
     forward = operations / (machine.int8_ops if sizes.int8 else machine.float_ops)
-    backward = operations / machine.float_ops  # of the inputs, and as much again of the weights
+    # Of the inputs, and as much again of the weights.
+    backward = operations / (machine.int8_ops if sizes.int8_backward else machine.float_ops)
     experts_read = min(sizes.local_experts, traffic.routes)
     reading = sizes.weights_per_expert * experts_read / machine.weights_per_second
     wave = machine.wave_seconds
@@ -154,14 +156,16 @@ def estimate(
         own_start = reading + wave if own else 0.0
         remote = (1 - own) / choice.waves
         # Int8 weights are packed once, up front, and are cheap to read from then on.
-        early, again = (reading, reading / 4) if sizes.int8 else (own_start, reading)
+        packed, plain = (reading, reading / 4), (own_start, reading)
+        early, again = packed if sizes.int8 else plain
+        early_back, again_back = packed if sizes.int8_backward else plain
         passes = (
             (
                 early + forward * own * EARLY_SHARE,
                 forward * remote + again + wave,
                 forward * own * (1 - EARLY_SHARE) + (again + wave if own else 0.0),
             ),
-            (own_start + backward * own, backward * remote + reading + wave, backward),
+            (early_back + backward * own, backward * remote + again_back + wave, backward),
         )
     legs = [size * traffic.remote_copies / link for size in sizes.legs]
     total = waited = 0.0

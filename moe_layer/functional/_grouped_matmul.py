@@ -7,8 +7,7 @@ from torch import Tensor
 from .. import checks
 from ..autograd import operators
 from ..autograd.grouped_matmul import GroupedMatmul, Product
-from ..checks import Precision
-from ..kernels import Backend, select
+from ..kernels import Backend, Precision, select
 
 
 def grouped_matmul(
@@ -24,7 +23,7 @@ def grouped_matmul(
 
     `tokens_per_expert` has L counts. Rows beyond their sum are never read, and give zeros.
     """
-    int8 = checks.matmul_options(precision, backend, rotate)
+    checks.matmul_options(precision, backend, rotate)
     check = checks.Tensors()
     check("weights", weights, "experts outputs inputs")
     check("rows", rows, "rows inputs")
@@ -36,19 +35,19 @@ def grouped_matmul(
         "tokens_per_expert", tokens_per_expert, "experts", checks.INTEGERS
     )
     assert isinstance(tokens_per_expert, Tensor)
-    if int8:
-        checks.int8_depth("the rows' width", rows.shape[1])
+    _, outputs, inputs = weights.shape
+    checks.int8_depths(precision, {"the rows' width": inputs}, {"the result's width": outputs})
     dtype = checks.compute_dtype("rows", rows, weights=weights)
     offsets = F.pad(tokens_per_expert.to(rows.device).cumsum(0), (1, 0))
     if torch.compiler.is_compiling():
         return operators.grouped_matmul(
-            rows.to(dtype), weights, offsets, backend, dtype, int8, rotate
+            rows.to(dtype), weights, offsets, backend, dtype, precision, rotate
         )
 
     counts = tokens_per_expert.tolist()
     checks.row_counts(counts, len(rows))
     spare = len(rows) - sum(counts)
     live = (rows[: sum(counts)] if spare else rows).to(dtype)
-    product = Product(select(backend, rows.device, dtype), dtype, int8, rotate)
+    product = Product(select(backend, rows.device, dtype), dtype, precision, rotate)
     (result,) = GroupedMatmul.apply(product, live, offsets, weights)
     return F.pad(result, (0, 0, 0, spare)) if spare else result

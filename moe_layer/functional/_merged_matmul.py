@@ -7,9 +7,8 @@ from torch import Tensor
 from .. import checks
 from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..autograd.permute import Permute, Unpermute
-from ..checks import Precision
 from ..eager import eager_only
-from ..kernels import Backend, Routes, select
+from ..kernels import Backend, Precision, Routes, select
 
 
 @overload
@@ -54,7 +53,7 @@ def merged_matmul(
     Without them, `weights` is a list of [D, N_i], and the result a list of [..., N_i]. x is
     quantised and kept for backward once, and its gradient is summed in fp32 or wider.
     """
-    int8 = checks.matmul_options(precision, backend, rotate)
+    checks.matmul_options(precision, backend, rotate)
     check = checks.Tensors()
     batch = check.batch_axes(x)
     check("x", x, f"{batch} inputs")
@@ -73,11 +72,11 @@ def merged_matmul(
             "without expert_ids, weights must be a list of one or more [inputs, outputs] tensors; "
             f"got {weights if isinstance(weights, list | tuple) else type(weights).__name__}"
         )
-    if int8:
-        checks.int8_depth("x's width", x.shape[-1])
+    outputs = {f"the width of {name}": weight.shape[-1] for name, weight in named.items()}
+    checks.int8_depths(precision, {"x's width": x.shape[-1]}, outputs)
 
     dtype = checks.compute_dtype("x", x, **named)
-    product = Product(select(backend, x.device, dtype), dtype, int8, rotate)
+    product = Product(select(backend, x.device, dtype), dtype, precision, rotate)
     x_TD = x.reshape(-1, x.shape[-1]).to(dtype)
     if expert_ids is None:
         offsets = torch.arange(2, device=x.device) * len(x_TD)

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from .. import checks
 from ..autograd import operators, split
-from ..autograd.experts import Recipe
 from ..autograd.moe import MoeOperator, forward_alone, plan_call
+from ..autograd.recipe import Recipe
 from ..autograd.weights import ExpertWeights, GradientBuffers
-from ..checks import Precision
 from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport, Transport
 from ..eager import eager_only
-from ..kernels import Activation, ActivationName, Backend, select, stand_in, sum_dtype
+from ..kernels import Activation, ActivationName, Backend, Precision, select, stand_in, sum_dtype
 
 DEFAULT_WORKSPACE_BYTES = 4 << 30
 
@@ -66,7 +65,7 @@ def moe(
             Rank r holds experts r * L to (r + 1) * L - 1.
         down: [L, H, I].
         group: the ranks that share out the experts. None is this process alone.
-        precision: "int8" runs both forward matmuls in int8.
+        precision: "int8" runs both forward matmuls in int8, and "int8_full" backward's four too.
         clamp: limits the gate from above, and `up` from both sides.
         gate_up_bias: [L, 2I] or [L, I].
         down_bias: [L, H].
@@ -103,7 +102,7 @@ def run_experts(
     precision, strategy, backend, act, rotate, recompute, workspace_bytes = options
     x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
     activation = act.curve, act.gated, act.clamp, act.offset
-    recipe = backend, strategy, workspace_bytes, *activation, precision == "int8", rotate, recompute
+    recipe = backend, strategy, workspace_bytes, *activation, precision, rotate, recompute
     y = operators.run_experts(x, expert_ids, probs, weights, *recipe)
     return y if shared is None else y + _shared_term(shared, sizes, y.dtype)
 
@@ -127,7 +126,7 @@ def _run_eagerly(
         on_device = transport.size == 1 and kernels.takes_spare_rows
         num_experts = sizes["local_experts"] * transport.size
         checks.ids_in_range("expert_ids", expert_ids, num_experts, on_device)
-        recipe = Recipe(kernels, dtype, activation, precision == "int8", rotate, recompute)
+        recipe = Recipe(kernels, dtype, activation, precision, rotate, recompute)
 
     settings = {
         "operator": "moe",
@@ -212,8 +211,8 @@ def _checked(
     check("x", x, "tokens hidden_size")
     check("expert_ids", expert_ids, "tokens top_k", checks.INTEGERS)
     check("probs", probs, "tokens top_k")
-    for axis in ("hidden_size", "expert_size") if options.precision == "int8" else ():
-        checks.int8_depth(axis, check.sizes[axis])
+    depths = {axis: check.sizes[axis] for axis in ("hidden_size", "expert_size")}
+    checks.int8_depths(options.precision, depths, {z_axis: check.sizes[z_axis]})
     if shared is not None and not callable(shared):
         raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
     biases = {"gate_up_bias": weights.gate_up_bias, "down_bias": weights.down_bias}

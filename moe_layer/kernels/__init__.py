@@ -2,7 +2,7 @@
 
 from .activation import Activation, ActivationName
 from .backends import Backend, select
-from .int8 import Int8Rows
+from .int8 import Int8Rows, Precision
 from .matrices import Matrices, PackedWeights, Stack, Weights, stand_in
 from .protocol import Kernels, OuterProduct, Rows, sum_dtype
 from .routes import Routes
@@ -16,6 +16,7 @@ __all__ = [
     "Matrices",
     "OuterProduct",
     "PackedWeights",
+    "Precision",
     "Routes",
     "Rows",
     "Stack",

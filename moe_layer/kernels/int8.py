@@ -6,13 +6,18 @@ their product unchanged while it spreads a row's outliers over the row.
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+Precision = Literal["float", "int8", "int8_full"]
+
 BLOCK = 128
 # The longest row whose sum of products of +-127 fits an int32.
 MAX_DEPTH = (2**31 - 1) // 127**2
+# A weight gradient sums over rows. At most this many of them share their scales.
+ROWS_PER_SCALE = 1024
 # One random bit per position in a block. Without signs, a row's mean would become an outlier.
 _SIGN_BITS = 0x9E3779B97F4A7C15F39CC0605CEDC834
 

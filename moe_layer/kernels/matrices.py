@@ -43,8 +43,8 @@ Stack = Tensor | Matrices
 class PackedWeights:
     """Weights in int8, laid out for the kernels whose description is `layout`.
 
-    Int8 rows multiply them as they are, and floating rows multiply their `mT`: that of the `source`
-    if it is still there, and else that of the int8 values.
+    Int8 rows multiply them as they are. Backward multiplies their `mT`: that of the `source` if it
+    is still there, and else that of the int8 values.
     """
 
     values: Tensor

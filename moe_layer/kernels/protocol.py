@@ -4,7 +4,8 @@ Shapes: T tokens, K routes per token, R sorted rows, L experts, D inputs and N o
 H hidden size, I expert width, Z = 2I if the activation is gated, else I.
 
 A matmul is in int8 just when its rows are `Int8Rows`; its weights are then quantised alike, on the
-way. Floating operands may differ in dtype. Sums are made in `sum_dtype`, in a fixed order.
+way, even a pack's `mT`. Floating operands may differ in dtype. Sums are made in `sum_dtype`, in a
+fixed order.
 """
 
 from collections.abc import Sequence
@@ -93,17 +94,26 @@ class Kernels(Protocol):
 
     def down_backward(
         self,
-        dy_TH: Tensor,
-        weights_LHI: Weights,
+        dy_TH: Rows,
+        weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from dy W + term."""
+        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from dy W^T + term. If dy is int8,
+        the first two are in bf16 or fp32."""
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         """Sets out[e], or adds to it, the sum over all terms and over expert e's rows."""
+
+    def int8_weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
+    ) -> None:
+        """`weight_gradient`, with each column of an expert's rows quantised as a row would be.
+
+        The reference cuts a column every `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
+        """

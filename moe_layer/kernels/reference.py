@@ -37,18 +37,34 @@ def _unpack(weights: PackedWeights, expert: int) -> Int8Rows:
     return Int8Rows(weights.values[expert], weights.scales[expert], weights.rotated)
 
 
+def _floating(weights: Weights, expert: int) -> Tensor:
+    if isinstance(weights, PackedWeights):
+        assert weights.transposed
+        return int8.dequantize(_unpack(weights, expert)).T
+    return weights[expert]
+
+
+def _scaled_product(left: Int8Rows, right: Int8Rows) -> Tensor:
+    return integer_matmul(left.values, right.values).float() * left.scales[:, None] * right.scales
+
+
 def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -> Tensor:
     if isinstance(rows, Tensor):
         wide = sum_dtype(rows.dtype)
-        if isinstance(weights, PackedWeights):
-            return rows[span].to(wide) @ int8.dequantize(_unpack(weights, expert)).to(wide)
-        return rows[span].to(wide) @ weights[expert].to(wide).T
-    if isinstance(weights, PackedWeights):
+        return rows[span].to(wide) @ _floating(weights, expert).to(wide).T
+    if isinstance(weights, PackedWeights) and not weights.transposed:
         matrix = _unpack(weights, expert)
     else:
-        matrix = int8.quantize(weights[expert], rows.rotated, bf16_scales=True)
-    sums = integer_matmul(rows.values[span], matrix.values)
-    return sums.float() * rows.scales[span, None] * matrix.scales
+        matrix = int8.quantize(_floating(weights, expert), rows.rotated, bf16_scales=True)
+    return _scaled_product(Int8Rows(rows.values[span], rows.scales[span], rows.rotated), matrix)
+
+
+def _rows_by_expert(terms: Sequence[OuterProduct]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each expert's left and right rows, from one term after another."""
+    lefts = [map(t.left.__getitem__, _spans(t.offsets, t.left_gather)) for t in terms]
+    rights = [map(t.right.__getitem__, _spans(t.offsets, t.right_gather)) for t in terms]
+    for _ in terms[0].offsets[1:]:
+        yield torch.cat([*map(next, lefts)]), torch.cat([*map(next, rights)])
 
 
 def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | None) -> Tensor:
@@ -133,15 +149,15 @@ class ReferenceKernels:
 
     def down_backward(
         self,
-        dy_TH: Tensor,
-        weights_LHI: Weights,
+        dy_TH: Rows,
+        weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        incoming = _grouped(dy_TH, weights_LHI.mT, routes.offsets, routes.tokens)
+        incoming = _grouped(dy_TH, weights_LIH, routes.offsets, routes.tokens)
         if term_RI is not None:
             incoming += term_RI
         z = z_RZ.to(incoming.dtype)
@@ -152,10 +168,16 @@ class ReferenceKernels:
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         wide = sum_dtype(out_LND[0].dtype)
-        lefts = [_spans(term.offsets, term.left_gather) for term in terms]
-        rights = [_spans(term.offsets, term.right_gather) for term in terms]
-        for out in out_LND:
-            left = torch.cat([t.left[next(spans)] for t, spans in zip(terms, lefts, strict=True)])
-            right = torch.cat([t.right[next(s)] for t, s in zip(terms, rights, strict=True)])
+        for out, (left, right) in zip(out_LND, _rows_by_expert(terms), strict=True):
             product = left.to(wide).T @ right.to(wide)
+            out.copy_(out + product if accumulate else product)
+
+    def int8_weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
+    ) -> None:
+        for out, sides in zip(out_LND, _rows_by_expert(terms), strict=True):
+            product = torch.zeros_like(out, dtype=torch.float32)
+            for first in range(0, len(sides[0]), int8.ROWS_PER_SCALE):
+                columns = (rows[first : first + int8.ROWS_PER_SCALE].T for rows in sides)
+                product += _scaled_product(*(int8.quantize(each, rotate) for each in columns))
             out.copy_(out + product if accumulate else product)

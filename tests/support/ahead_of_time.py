@@ -74,7 +74,7 @@ def curves():
         rest = routes, torch.empty(512), activation
         weights = x.new_empty(2, 256 * activation.projections, 256)
         _, z = kernels.gate_up(kernels.quantize(x, True), weights, None, *rest, x.dtype)
-        kernels.down_backward(x, x.new_empty(2, 256, 256), *rest, z)
+        kernels.down_backward(x, x.new_empty(2, 256, 256).mT, *rest, z)
 
 
 SCENARIOS = {

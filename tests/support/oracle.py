@@ -13,6 +13,7 @@ STRATEGIES = ["alltoall", "mc2", "fused", "auto"]
 # Relative L2 distance from fp64, on Gaussian data.
 FP32_LIMIT = 1e-5
 INT8_LIMIT = 0.035
+INT8_FULL_LIMIT = 0.05
 
 
 def error(got, wanted):

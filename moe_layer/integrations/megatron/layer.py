@@ -13,12 +13,11 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor
 
 from ... import checks
-from ...checks import Precision
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...functional._moe import Options, run_experts
-from ...kernels import Backend
+from ...kernels import Backend, Precision
 from . import parameters, settings
 
 

@@ -19,9 +19,8 @@ from megatron.core.transformer.transformer_layer import (
 )
 
 from ... import checks
-from ...checks import Precision
 from ...comm.schedules import Strategy
-from ...kernels import Backend
+from ...kernels import Backend, Precision
 from .layer import Choices, MegatronMoELayer
 
 Spec = TypeVar("Spec")

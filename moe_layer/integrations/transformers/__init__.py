@@ -7,6 +7,7 @@ from .expert_parallel import DispatchAndCombine
 from .experts import find_holder, register_experts
 
 register_experts("moe_layer")
+register_experts("moe_layer_int8_full", precision="int8_full")
 register_experts("moe_layer_float", precision="float")
 EPImplementationInterface.register("moe_layer", DispatchAndCombine)
 holder.finders.append(find_holder)

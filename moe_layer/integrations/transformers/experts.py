@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
-from ...checks import Precision
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options, run_experts
 from ...holder import Holder
-from ...kernels import Activation, Backend, stand_in
+from ...kernels import Activation, Backend, Precision, stand_in
 from ...recognition import curve_of
 from .unfused import run_unfused
 

@@ -29,7 +29,7 @@ def run_unfused(
     module, options, experts = holder.module, holder.options, len(weights.down)
     dtype = checks.compute_dtype("hidden_states", x, down_proj=stand_in(weights.down))
     kernels = select(options.backend, x.device, dtype)
-    product = Product(kernels, dtype, options.precision == "int8", options.rotate)
+    product = Product(kernels, dtype, options.precision, options.rotate)
 
     def run_rows(rows: Tensor, ids: Tensor) -> Tensor:
         offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device))

@@ -58,7 +58,7 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
 
     if isinstance(weights, PackedWeights):
         packed = Int8Rows(weights.values, weights.scales, weights.rotated)
-        if isinstance(rows, Int8Rows):
+        if isinstance(rows, Int8Rows) and not weights.transposed:
             return grouped.int8_matmul(rows, packed, offsets, dtype)
         weights = quantization.dequantize(packed, dtype).mT
     if isinstance(rows, Tensor):
@@ -143,15 +143,15 @@ class AscendKernels:
 
     def down_backward(
         self,
-        dy_TH: Tensor,
-        weights_LHI: Weights,
+        dy_TH: Rows,
+        weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        incoming = self._project(dy_TH, weights_LHI.mT, routes)
+        incoming = self._project(dy_TH, weights_LIH, routes)
         if term_RI is not None:
             incoming += term_RI
         z, probs = z_RZ.to(incoming.dtype).contiguous(), probs_R[:, None]
@@ -178,6 +178,13 @@ class AscendKernels:
             grouped.add_outer_product(sums, *_operands(term))
         if sums is not out_LND:
             store_sums(sums, out_LND, accumulate)
+
+    def int8_weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
+    ) -> None:
+        """In 16 bits: the operators cannot group an int8 product along its summed axis."""
+        rounded = [t._replace(left=t.left.bfloat16(), right=t.right.bfloat16()) for t in terms]
+        self.weight_gradient(rounded, out_LND, accumulate)
 
 
 class SortedRowKernels(AscendKernels):

@@ -15,6 +15,7 @@ from ..activation import Activation
 from ..int8 import Int8Rows, rotation_factors
 from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
 from ..protocol import OuterProduct, Rows
+from ..reference import ReferenceKernels
 from ..routes import Routes
 
 _native = importlib.import_module(f"{__package__}._native")
@@ -291,8 +292,8 @@ class CpuKernels:
 
     def down_backward(
         self,
-        dy_TH: Tensor,
-        weights_LHI: Weights,
+        dy_TH: Rows,
+        weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
@@ -300,13 +301,13 @@ class CpuKernels:
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH.dtype)
-        hidden = self._empty_operand(len(routes), weights_LHI.shape[2], dy_TH.dtype)
+        hidden = self._empty_operand(len(routes), weights_LIH.shape[1], dy_TH.dtype)
         dprobs = _empty(len(routes), dtype=torch.float32)
         _call(
             self._native.down_backward,
             _matrix(dy_TH),
             routes.tokens,
-            _weights(weights_LHI.mT, dy_TH),
+            _weights(weights_LIH, dy_TH),
             _optional(term_RI),
             routes.offsets,
             probs_R.contiguous(),
@@ -333,3 +334,8 @@ class CpuKernels:
         ]
         out = list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
         _call(self._native.weight_gradient, arrays, out, accumulate)
+
+    def int8_weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
+    ) -> None:
+        ReferenceKernels().int8_weight_gradient(terms, out_LND, accumulate, rotate)

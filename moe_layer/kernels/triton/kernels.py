@@ -185,17 +185,15 @@ class TritonKernels:
     def down_backward(
         self,
         dy_TH: Tensor,
-        weights_LHI: Weights,
+        weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
         activation: Activation,
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        product = self._product(
-            "down_backward", dy_TH, routes.tokens, weights_LHI.mT, routes.offsets
-        )
-        height, width = len(routes), weights_LHI.shape[2]
+        product = self._product("down_backward", dy_TH, routes.tokens, weights_LIH, routes.offsets)
+        height, width = len(routes), weights_LIH.shape[1]
         dz = self._empty(height, z_RZ.shape[1], dtype=dy_TH.dtype)
         hidden = self._empty(height, width, dtype=dy_TH.dtype)
         dprobs = self._empty(height, -(-width // product.options["COLUMNS"]), dtype=torch.float32)

@@ -1,0 +1,75 @@
+"""How the experts compute: on which kernels, and in what precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels import Activation, Kernels, Precision, Routes, Rows, Weights, sum_dtype
+from .weights import ExpertWeights
+
+
+def z_dtype(dtype: torch.dtype, int8: bool) -> torch.dtype:
+    return torch.bfloat16 if int8 and dtype.itemsize > 2 else dtype
+
+
+def backward_dtype(kernels: Kernels, precision: Precision, dtype: torch.dtype) -> torch.dtype:
+    """Of backward's floating operands. Between two roundings to int8, only their range matters."""
+    if precision == "int8_full":
+        return torch.bfloat16
+    return kernels.int8_backward_dtype(dtype) if precision == "int8" else dtype
+
+
+@dataclass(frozen=True)
+class Recipe:
+    kernels: Kernels
+    dtype: torch.dtype  # of tokens and outputs
+    activation: Activation
+    precision: Precision
+    rotate: bool
+    recompute: bool
+
+    @property
+    def int8(self) -> bool:
+        """Whether forward is."""
+        return self.precision != "float"
+
+    @property
+    def int8_backward(self) -> bool:
+        return self.precision == "int8_full"
+
+    @property
+    def backward_dtype(self) -> torch.dtype:
+        return backward_dtype(self.kernels, self.precision, self.dtype)
+
+    def tokens_operand(self, x: Tensor) -> Rows:
+        return self.kernels.quantize(x, self.rotate) if self.int8 else x
+
+    def gradient_operand(self, gradient: Tensor) -> Rows:
+        return self.kernels.quantize(gradient, self.rotate) if self.int8_backward else gradient
+
+    def reads_x(self, trained: Sequence[str]) -> bool:
+        """Whether backward does."""
+        return self.recompute or any(
+            name in trained for name in ("gate_up", "gate_up_a", "gate_up_b")
+        )
+
+    def narrow(
+        self, rows: Rows, factor: Weights, offsets: Tensor, gather: Tensor | None = None
+    ) -> Tensor:
+        """[R, r]: rows times a factor of an adapter, or any other matrix of few outputs."""
+        return self.kernels.matmul(rows, factor, offsets, sum_dtype(self.dtype), gather)
+
+    def first_layer(
+        self, x: Rows, weights: ExpertWeights, routes: Routes, probs: Tensor, keeps_z: bool
+    ) -> tuple[Rows, Tensor | None]:
+        """p a, and z."""
+        term = None
+        if weights.gate_up_a is not None and weights.gate_up_b is not None:
+            low = self.narrow(x, weights.gate_up_a, routes.offsets, routes.tokens)
+            term = self.kernels.matmul(low, weights.gate_up_b, routes.offsets, self.dtype)
+        kept_as = z_dtype(self.dtype, self.int8) if keeps_z else None
+        return self.kernels.gate_up(
+            x, weights.gate_up, weights.gate_up_bias, routes, probs, self.activation, kept_as, term
+        )
