@@ -7,13 +7,16 @@ NEWEST := build/newest
 TORCH := torch==2.13.0
 NPU_WHEEL := build/wheels/torch_npu-2.13.0-cp311-cp311-manylinux_2_28_x86_64.whl
 CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
+CONFIGURE_CHECK := cmake -S . -G "Unix Makefiles" --log-level=WARNING -DMOE_LAYER_CHECK=ON -DCMAKE_BUILD_TYPE=Release
+ARM_CXX ?= aarch64-linux-gnu-g++
+QEMU_ARM ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
 # Keeps freed memory in the process, for us and for the peers: fresh pages cost about 1 ms per MiB.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
   $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
 .PHONY: train train-megatron finetune quality test test-megatron-newest lint sanitize clean
-.PHONY: gpu-check npu-check
+.PHONY: gpu-check npu-check test-arm test-native
 .PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
 
 train: .venv/examples.installed
@@ -39,6 +42,21 @@ test-megatron-newest:
 	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
 	$(NEWEST)/bin/pytest tests/test_megatron_*.py $(TEST_ARGS)
 
+# These two check the CPU kernels without Python. Each emulated CPU must find just the sets named.
+test-arm:
+	@for tool in cmake $(firstword $(ARM_CXX)) $(firstword $(QEMU_ARM)); do command -v $$tool >/dev/null || \
+	  { echo "$$tool is missing. On Debian: apt install cmake g++-aarch64-linux-gnu qemu-user" >&2; exit 1; }; done
+	CXX="$(ARM_CXX)" $(CONFIGURE_CHECK) -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
+	$(MAKE) --silent -C build/arm
+	$(QEMU_ARM) -cpu max build/arm/check_kernels neon_i8mm neon_dot portable
+	$(QEMU_ARM) -cpu neoverse-n1 build/arm/check_kernels neon_dot portable
+	$(QEMU_ARM) -cpu cortex-a53 build/arm/check_kernels portable
+
+test-native:
+	$(CONFIGURE_CHECK) -B build/native
+	$(MAKE) --silent -C build/native
+	build/native/check_kernels
+
 # These two run in your own environment, which has the torch for your device.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
@@ -52,7 +70,7 @@ lint: .venv/all.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/clang-format --dry-run --Werror $(CSRC) tests/native/*
 
 # Tests a second copy of the package, whose native code has AddressSanitizer and UBSan built in.
 sanitize: .venv/all.installed

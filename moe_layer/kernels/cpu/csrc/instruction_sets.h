@@ -8,8 +8,9 @@
 
 namespace moe {
 
-// Each is defined by its namesake in isa/, if that is compiled for this architecture.
-extern const Kernels portable, avx2, avx512, avx512_vnni, avx512_bf16;
+// Each is defined by its namesake in isa/, if CMakeLists.txt compiles that.
+extern const Kernels portable, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, neon_dot,
+    neon_i8mm;
 
 struct InstructionSet {
   std::string name;
