@@ -12,11 +12,13 @@ from ..int8 import Int8Rows
 from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
 from ..protocol import OuterProduct, Rows
 from ..routes import Routes
-from . import combine, outer_products, products, quantization, tiles
+from . import combine, int8_outer_products, outer_products, products, quantization, tiles
 from .addresses import addressable, dense, dense_or_none, locate
 from .launch import Launcher
 
 _THIN = 64
+# Of values that backward rounds to int8 next, where range matters and precision does not.
+_BEFORE_INT8 = torch.bfloat16
 
 
 class _Product(NamedTuple):
@@ -59,14 +61,15 @@ class TritonKernels:
         self, weights: Weights, rows: Rows, offsets: Tensor
     ) -> tuple[Stack, Tensor | None]:
         """The weights in the form that multiplies these rows, and their scales if that is int8."""
-        if isinstance(rows, Int8Rows):
-            if isinstance(weights, PackedWeights):
+        if isinstance(weights, PackedWeights):
+            if isinstance(rows, Int8Rows) and not weights.transposed:
                 return weights.values, weights.scales
+            packed = Int8Rows(weights.values, weights.scales, weights.rotated)
+            dtype = rows.dtype if isinstance(rows, Tensor) else _BEFORE_INT8
+            weights = self.dequantize(packed, dtype).mT
+        if isinstance(rows, Int8Rows):
             packed = quantization.quantize(self._launch, weights, rows.rotated, True, offsets)
             return packed.values, packed.scales
-        if isinstance(weights, PackedWeights):
-            packed = Int8Rows(weights.values, weights.scales, weights.rotated)
-            return self.dequantize(packed, rows.dtype).mT, None
         # As autocast would. Adapters and biases are thin, and cheap to multiply unrounded.
         is_thin = min(weights.shape[1:]) <= _THIN
         if rows.itemsize == 2 and weights[0].dtype != rows.dtype and not is_thin:
@@ -184,7 +187,7 @@ class TritonKernels:
 
     def down_backward(
         self,
-        dy_TH: Tensor,
+        dy_TH: Rows,
         weights_LIH: Weights,
         routes: Routes,
         probs_R: Tensor,
@@ -194,8 +197,9 @@ class TritonKernels:
     ) -> tuple[Tensor, Tensor, Tensor]:
         product = self._product("down_backward", dy_TH, routes.tokens, weights_LIH, routes.offsets)
         height, width = len(routes), weights_LIH.shape[1]
-        dz = self._empty(height, z_RZ.shape[1], dtype=dy_TH.dtype)
-        hidden = self._empty(height, width, dtype=dy_TH.dtype)
+        dtype = dy_TH.dtype if isinstance(dy_TH, Tensor) else _BEFORE_INT8
+        dz = self._empty(height, z_RZ.shape[1], dtype=dtype)
+        hidden = self._empty(height, width, dtype=dtype)
         dprobs = self._empty(height, -(-width // product.options["COLUMNS"]), dtype=torch.float32)
         self._launch(
             products.down_backward, product.grid, *product.arguments,
@@ -208,3 +212,8 @@ class TritonKernels:
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         outer_products.weight_gradient(self._launch, terms, out_LND, accumulate)
+
+    def int8_weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
+    ) -> None:
+        int8_outer_products.weight_gradient(self._launch, terms, out_LND, accumulate, rotate)

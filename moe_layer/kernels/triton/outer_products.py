@@ -21,9 +21,9 @@ from .arithmetic import add_product, store
 from .launch import Launcher
 from .products import column_strips, tile_position
 
-_FIELDS = tl.constexpr(len(OuterProduct._fields))
+FIELDS = tl.constexpr(len(OuterProduct._fields))
 _ROWS_PER_SHARE = 512  # the fewest that are worth a program of their own
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @triton.jit
@@ -36,6 +36,26 @@ def _load_rows(
     ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
     columns = tl.expand_dims(columns, AXIS)
     return tl.load(source + ids * width + columns, is_live & (columns < width), 0.0)
+
+
+@triton.jit
+def store_tile(
+    sums, matrix, row_stride, column_stride, down, across, height, width, accumulates, summed
+):
+    """If no rows were `summed`, what accumulates is not touched."""
+    ROWS: tl.constexpr = sums.shape[0]
+    COLUMNS: tl.constexpr = sums.shape[1]
+    rows = down * ROWS + tl.arange(0, ROWS)
+    starts = matrix + rows.to(tl.int64)[:, None] * row_stride
+    strips = column_strips(sums, 2)
+    for i in tl.static_range(2):
+        strip = across * COLUMNS + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        places = starts + strip.to(tl.int64)[None, :] * column_stride
+        mask = (rows < height)[:, None] & (strip < width)[None, :]
+        if accumulates == 0:
+            store(places, strips[i], mask)
+        elif summed > 0:
+            store(places, strips[i] + tl.load(places, mask, 0.0).to(tl.float32), mask)
 
 
 @triton.jit(do_not_specialize=["term_count", "shares", "accumulates"])
@@ -55,7 +75,7 @@ def sum_outer_products(
 
     sums, summed = tl.full((ROWS, COLUMNS), 0, tl.float32), 0
     for term in range(term_count):
-        fields = terms + term * _FIELDS
+        fields = terms + term * FIELDS
         left, right = address_at(fields, LEFT), address_at(fields + 1, RIGHT)
         offsets = address_at(fields + 2, tl.int64) + matrix // shares
         left_gather, right_gather = (
@@ -76,19 +96,13 @@ def sum_outer_products(
             )
         summed += count
 
-    starts = matrix_of(out, table, expert_stride, matrix) + rows.to(tl.int64)[:, None] * row_stride
-    strips = column_strips(sums, 2)
-    for i in tl.static_range(2):
-        strip = across * COLUMNS + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        places = starts + strip.to(tl.int64)[None, :] * column_stride
-        mask = (rows < height)[:, None] & (strip < width)[None, :]
-        if accumulates == 0:
-            store(places, strips[i], mask)
-        elif summed > 0:
-            store(places, strips[i] + tl.load(places, mask, 0.0).to(tl.float32), mask)
+    store_tile(
+        sums, matrix_of(out, table, expert_stride, matrix), row_stride, column_stride,
+        down, across, height, width, accumulates, summed,
+    )  # fmt: skip
 
 
-def _alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
+def alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
     """Dense, with one dtype on each side, and with a gather on a side in all terms or in none."""
 
     def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[Any, Any]:
@@ -108,31 +122,53 @@ def _alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
     return list(map(OuterProduct, lefts, rights, map(dense, offsets), left_gathers, right_gathers))
 
 
-def weight_gradient(
-    launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
+def most_rows(terms: Sequence[OuterProduct]) -> int:
+    """Spare ones included."""
+    return sum(len(t.left if t.left_gather is None else t.left_gather) for t in terms)
+
+
+def launch_sums(
+    launch: Launcher,
+    kernel: Any,
+    operands: Sequence[Any],
+    tile: tiles.Tile,
+    most_shares: int,
+    out_LND: Stack,
+    accumulate: bool,
+    **options: Any,
 ) -> None:
-    terms, (experts, height, width) = _alike(terms), out_LND.shape
-    left, right, _, left_gather, right_gather = terms[0]
-    itemsize = max(left.itemsize, right.itemsize)
-    is_regular = (
-        itemsize == 2 and left.dtype == right.dtype and not (height | width) % tiles.ALIGNMENT
-    )
-    depth = sum(len(t.left if t.left_gather is None else t.left_gather) for t in terms) // experts
-    tile = tiles.choose(launch.architecture, "weight_gradient", height, width, depth, is_regular)
+    """Starts a kernel whose arguments after `operands` are those of `sum_outer_products`."""
+    experts, height, width = out_LND.shape
     programs = experts * -(-height // tile.rows) * -(-width // tile.columns)
     # A small result, such as a router's, would leave most of the GPU idle.
-    shares = max(1, min(4 * launch.multiprocessors // programs, depth // _ROWS_PER_SHARE))
+    shares = max(1, min(4 * launch.multiprocessors // programs, most_shares))
 
     is_direct = shares == 1 and is_addressable(out_LND)
     shape = experts * shares, height, width
     sums = out_LND if is_direct else stand_in(out_LND).new_empty(shape, dtype=torch.float32)
     launch(
-        sum_outer_products, (programs * shares,),
-        address_table(launch, [tensor for term in terms for tensor in term]), len(terms), shares,
-        *locate(launch, sums), height, width, int(accumulate and is_direct),
-        LEFT=_TYPES[left.dtype], RIGHT=_TYPES[right.dtype], GATHERS_LEFT=left_gather is not None,
-        GATHERS_RIGHT=right_gather is not None, **tile.options(itemsize),
+        kernel, (programs * shares,), *operands, shares, *locate(launch, sums), height, width,
+        int(accumulate and is_direct), **options,
     )  # fmt: skip
     if not is_direct:
         assert isinstance(sums, Tensor)
         store_sums(sums.unflatten(0, (experts, shares)).sum(1), out_LND, accumulate)
+
+
+def weight_gradient(
+    launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
+) -> None:
+    terms, (experts, height, width) = alike(terms), out_LND.shape
+    left, right, _, left_gather, right_gather = terms[0]
+    itemsize = max(left.itemsize, right.itemsize)
+    is_regular = (
+        itemsize == 2 and left.dtype == right.dtype and not (height | width) % tiles.ALIGNMENT
+    )
+    depth = most_rows(terms) // experts
+    tile = tiles.choose(launch.architecture, "weight_gradient", height, width, depth, is_regular)
+    operands = address_table(launch, [tensor for term in terms for tensor in term]), len(terms)
+    launch_sums(
+        launch, sum_outer_products, operands, tile, depth // _ROWS_PER_SHARE, out_LND, accumulate,
+        LEFT=TYPES[left.dtype], RIGHT=TYPES[right.dtype], GATHERS_LEFT=left_gather is not None,
+        GATHERS_RIGHT=right_gather is not None, **tile.options(itemsize),
+    )  # fmt: skip

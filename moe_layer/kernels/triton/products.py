@@ -252,6 +252,9 @@ def down_backward(
             prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
             for i in tl.static_range(STRIPS):
                 incoming, unit = strips[i], across * COLUMNS + i * (COLUMNS // STRIPS)
+                if weight_scales is not None:
+                    scales = weight_scales + tl.cast(expert, tl.int64) * width
+                    incoming *= _per_column(scales, incoming, unit, width)
                 if term is not None:
                     incoming += _load_strip(term, incoming, top, last, width, unit, width)
                 terms = _through_activation(

@@ -41,8 +41,21 @@ def _rotation(tail: int, dtype: torch.dtype, device: torch.device) -> tuple[Tens
         return matrices.sign().to(device, dtype), matrices.abs().amax(1).to(device)
 
 
+def rotation_for(
+    dtype: torch.dtype, tail: int, rotate: bool, device: torch.device
+) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """fp16 has no wider partner on tensor cores, so its signs are in fp16 too."""
+    sign_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
+    return _rotation(tail, sign_dtype, device) if rotate else (None, None)
+
+
 @triton.jit
-def _rotated(values, signs, norms):
+def load_signs(signs):
+    return tl.load(signs + tl.arange(0, _BLOCK)[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :])
+
+
+@triton.jit
+def rotated(values, signs, norms):
     sums = add_product(values, signs, tl.full(values.shape, 0, tl.float32))
     return sums * tl.load(norms + tl.arange(0, _BLOCK))[None, :]
 
@@ -56,25 +69,41 @@ def _load_blocks(rows, is_live, starts, stride, depth, whole, tail, norms):
     if whole is None:
         result = values.to(tl.float32)
     else:
-        result = _rotated(values, whole, norms)
+        result = rotated(values, whole, norms)
         if tail is not None:
             is_tail = starts[:, None] + _BLOCK > depth
-            result = tl.where(is_tail, _rotated(values, tail, norms + _BLOCK), result)
+            result = tl.where(is_tail, rotated(values, tail, norms + _BLOCK), result)
     return result
 
 
 @triton.jit
-def _largest_bits(values):
+def largest_bits(values):
     """As integers, magnitudes keep their order, and NaN comes above Inf."""
     return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
 
 
 @triton.jit
+def scales_and_inverses(largest, dropped_bits):
+    """From `largest_bits`. Scales are rounded up until their `dropped_bits` are zero."""
+    scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), _TINY)
+    bits = (scales.to(tl.int32, bitcast=True) + dropped_bits) & ~dropped_bits
+    scales = tl.where(largest < _INFINITY_BITS, bits, _NAN_BITS).to(tl.float32, bitcast=True)
+    return scales, tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
+
+
+@triton.jit
+def rounded(values, inverses):
+    """The fma is spelt out, so that every compiled variant rounds alike."""
+    factors = inverses[:, None].broadcast_to(values.shape)
+    bits = tl.fma(values, factors, tl.full(values.shape, _ROUNDER, tl.float32))
+    return tl.where(factors > 0, bits.to(tl.int32, bitcast=True), 0).to(tl.int8)
+
+
+@triton.jit
 def _store_blocks(rows, is_live, starts, depth, values, inverses):
     columns = starts[:, None] + tl.arange(0, _BLOCK)[None, :]
-    rounded = (values * inverses[:, None] + _ROUNDER).to(tl.int32, bitcast=True)
-    rounded = tl.where(inverses[:, None] > 0, rounded, 0).to(tl.int8)
-    tl.store(rows[:, None] + columns, rounded, is_live[:, None] & (columns < depth))
+    mask = is_live[:, None] & (columns < depth)
+    tl.store(rows[:, None] + columns, rounded(values, inverses), mask)
 
 
 @triton.jit(do_not_specialize=["experts", "dropped_bits"])
@@ -84,11 +113,10 @@ def quantize_rows(
     ROWS: tl.constexpr, BLOCKS: tl.constexpr, HAS_TAIL: tl.constexpr, IS_LONG: tl.constexpr,
 ):  # fmt: skip
     """A tile is BLOCKS blocks of each of ROWS rows. Only what a long row has beyond them is read
-    twice. Scales are rounded up until their `dropped_bits` are zero."""
+    twice."""
     SPAN: tl.constexpr = BLOCKS * _BLOCK
-    square = tl.arange(0, _BLOCK)[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    whole = None if signs is None else tl.load(signs + square)
-    tail = tl.load(signs + _BLOCK * _BLOCK + square) if HAS_TAIL else None
+    whole = None if signs is None else load_signs(signs)
+    tail = load_signs(signs + _BLOCK * _BLOCK) if HAS_TAIL else None
     lines = tl.arange(0, ROWS * BLOCKS)
     starts = lines % BLOCKS * _BLOCK
     start, programs = tl.program_id(0), tl.num_programs(0)
@@ -101,21 +129,17 @@ def quantize_rows(
             ids = tl.cast(tile, tl.int64) * ROWS + lines // BLOCKS
             rows, is_live = matrix + ids * row_stride, ids < height
             head = _load_blocks(rows, is_live, starts, column_stride, depth, whole, tail, norms)
-            largest = _largest_bits(head)
+            largest = largest_bits(head)
             if IS_LONG:
                 for done in range(SPAN, depth, SPAN):
                     rest = _load_blocks(
                         rows, is_live, starts + done, column_stride, depth, whole, tail, norms
                     )
-                    largest = tl.maximum(largest, _largest_bits(rest))
+                    largest = tl.maximum(largest, largest_bits(rest))
             largest = tl.max(largest.reshape(ROWS, BLOCKS), 1, keep_dims=True)
             largest = largest.broadcast_to(ROWS, BLOCKS).reshape(ROWS * BLOCKS)
 
-            is_finite = largest < _INFINITY_BITS
-            scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), _TINY)
-            bits = (scales.to(tl.int32, bitcast=True) + dropped_bits) & ~dropped_bits
-            scales = tl.where(is_finite, bits, _NAN_BITS).to(tl.float32, bitcast=True)
-            inverses = tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
+            scales, inverses = scales_and_inverses(largest, dropped_bits)
             ids += tl.cast(expert, tl.int64) * height
             tl.store(out_scales + ids, scales, is_live & (starts == 0))
             _store_blocks(out + ids * depth, is_live, starts, depth, head, inverses)
@@ -138,9 +162,7 @@ def quantize(
     values = like.new_empty(like.shape, dtype=torch.int8)
     scales = like.new_empty(experts, height, dtype=torch.float32)
     tail = depth % int8.BLOCK
-    # fp16 has no wider partner on tensor cores, so its signs are in fp16 too.
-    sign_dtype = torch.float16 if like.dtype == torch.float16 else torch.bfloat16
-    rotation = _rotation(tail, sign_dtype, launch.device) if rotate else (None, None)
+    rotation = rotation_for(like.dtype, tail, rotate, launch.device)
 
     is_regular = source.is_aligned and source.column_stride == 1 and not tail
     lines = _BLOCKS_PER_TILE if is_regular else 16
@@ -174,7 +196,7 @@ def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.c
         mask = (ids < height)[:, None] & (columns < depth)[None, :]
         block = tl.load(values + places, mask, 0).to(tl.float32)
         if signs is not None:
-            block = _rotated(narrow(block, tl.bfloat16), back, norms + first)
+            block = rotated(narrow(block, tl.bfloat16), back, norms + first)
         store(out + places, block * tl.load(scales + ids, ids < height, 0.0)[:, None], mask)
 
 
@@ -183,7 +205,7 @@ def dequantize(launch: Launcher, rows: Int8Rows, dtype: torch.dtype) -> Tensor:
     values, scales = dense(rows.values), dense(rows.scales)
     out, height, depth = torch.empty_like(values, dtype=dtype), scales.numel(), values.shape[-1]
     tail, blocks = depth % int8.BLOCK, -(-depth // int8.BLOCK)
-    rotation = _rotation(tail, torch.bfloat16, launch.device) if rows.rotated else (None, None)
+    rotation = rotation_for(torch.bfloat16, tail, rows.rotated, launch.device)
     sharers = min(-(-height // _BLOCKS_PER_TILE), -(-launch.multiprocessors * _RESIDENT // blocks))
     launch(
         dequantize_rows, (blocks, sharers), values, scales, *rotation, out, height, depth,

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import triton
 
-Job = Literal["matmul", "gate_up", "down_backward", "weight_gradient"]
+Job = Literal["matmul", "gate_up", "down_backward", "weight_gradient", "int8_weight_gradient"]
 INTERPRETER = "interpreter"
 # Triton uses wide and asynchronous loads only where it knows sizes to be multiples of this.
 ALIGNMENT = 16
@@ -35,24 +35,28 @@ LARGE: dict[str, dict[Job, Tile]] = {
         "gate_up": Tile(128, 64, 128, 8, 4, 1, strips=2),
         "down_backward": Tile(128, 128, 64, 8, 5, 1),
         "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
+        "int8_weight_gradient": Tile(128, 128, 64, 8, 5, 1),
     },
     "sm_90": {
         "matmul": Tile(128, 256, 128, 8, 3, 1),
         "gate_up": Tile(128, 256, 128, 8, 3, 1),
         "down_backward": Tile(128, 128, 128, 8, 4, 1),
         "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+        "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1),
     },
     "sm_100": {
         "matmul": Tile(128, 256, 128, 8, 3, 1),
         "gate_up": Tile(128, 256, 128, 8, 3, 1),
         "down_backward": Tile(128, 128, 128, 8, 4, 1),
         "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+        "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1),
     },
     "gfx942": {
         "matmul": Tile(128, 256, 128, 8, 2, 1),
         "gate_up": Tile(128, 256, 128, 8, 2, 1),
         "down_backward": Tile(128, 128, 128, 8, 2, 1),
         "weight_gradient": Tile(128, 256, 64, 8, 2, 1),
+        "int8_weight_gradient": Tile(128, 128, 128, 8, 2, 1),
     },
 }
 # These two fit the 64 KiB of shared memory that every supported GPU has.
