@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from ..activation import Activation
-from ..int8 import Int8Rows, rotation_factors
+from ..int8 import BLOCK, Int8Rows, rotation_factors
 from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
 from ..protocol import OuterProduct, Rows
-from ..reference import ReferenceKernels
 from ..routes import Routes
 
 _native = importlib.import_module(f"{__package__}._native")
@@ -84,12 +83,20 @@ _native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()
 def _packed(pack: PackedWeights) -> Any:
     if (native := _native_packs.get(pack)) is None:
         outputs, depth = pack.shape[:0:-1] if pack.transposed else pack.shape[1:]
-        storage, rotation = (pack.values, pack.scales), _rotation(pack.rotated, depth)
-        native = _native.Weights(
-            *_handed(storage), outputs, depth, pack.transposed, pack.gated, rotation
-        )
+        rotations = (_rotation(pack.rotated, size) for size in (depth, pack.shape[2]))
+        storage = _handed((pack.values, pack.scales))
+        native = _native.Weights(*storage, outputs, depth, pack.transposed, pack.gated, *rotations)
         _native_packs[pack] = native
     return native
+
+
+def _term(term: OuterProduct) -> tuple[Tensor | None, ...]:
+    left, right, offsets, left_gather, right_gather = term
+    return _matrix(left), left_gather, _matrix(right), right_gather, offsets
+
+
+def _results(out_LND: Stack) -> list[Tensor]:
+    return list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
 
 
 @lru_cache(maxsize=64)
@@ -117,10 +124,12 @@ class CpuKernels:
         self._native = _native.instruction_sets()[instruction_sets().index(instruction_set)]
         self.description = f"cpu ({instruction_set})"
 
-    def _empty_operand(self, rows: int, width: int, source: torch.dtype) -> Tensor:
+    def _empty_operand(self, rows: int, width: int, source: Rows) -> Tensor:
         """Rows that the next matmul reads in place: an odd number of cache lines apart, so that
         neighbours fall into different cache sets."""
-        in_bf16 = source == torch.bfloat16 and self._native.multiplies_bf16
+        in_bf16 = isinstance(source, Int8Rows) or (
+            source.dtype == torch.bfloat16 and self._native.multiplies_bf16
+        )
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         per_line = _CACHE_LINE // dtype.itemsize
         return _empty(rows, (-(-width // per_line) | 1) * per_line, dtype=dtype)[:, :width]
@@ -216,7 +225,7 @@ class CpuKernels:
         if isinstance(x_TH, Int8Rows):
             hidden = _empty_int8(len(routes), width, x_TH.rotated)
         else:
-            hidden = self._empty_operand(len(routes), width, x_TH.dtype)
+            hidden = self._empty_operand(len(routes), width, x_TH)
         z = None if z_dtype is None else _empty(len(routes), z_width, dtype=z_dtype)
         _call(
             self._native.gate_up,
@@ -300,12 +309,12 @@ class CpuKernels:
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH.dtype)
-        hidden = self._empty_operand(len(routes), weights_LIH.shape[1], dy_TH.dtype)
+        dz = self._empty_operand(len(routes), z_RZ.shape[1], dy_TH)
+        hidden = self._empty_operand(len(routes), weights_LIH.shape[1], dy_TH)
         dprobs = _empty(len(routes), dtype=torch.float32)
         _call(
             self._native.down_backward,
-            _matrix(dy_TH),
+            _rows(dy_TH),
             routes.tokens,
             _weights(weights_LIH, dy_TH),
             _optional(term_RI),
@@ -322,20 +331,14 @@ class CpuKernels:
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
-        arrays = [
-            (
-                _matrix(term.left),
-                term.left_gather,
-                _matrix(term.right),
-                term.right_gather,
-                term.offsets,
-            )
-            for term in terms
-        ]
-        out = list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
-        _call(self._native.weight_gradient, arrays, out, accumulate)
+        _call(self._native.weight_gradient, list(map(_term, terms)), _results(out_LND), accumulate)
 
     def int8_weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
     ) -> None:
-        ReferenceKernels().int8_weight_gradient(terms, out_LND, accumulate, rotate)
+        arrays, signs = list(map(_term, terms)), _rotation(rotate, BLOCK)
+        _call(self._native.int8_weight_gradient, arrays, signs, _results(out_LND), accumulate)
+
+    def multiply_at_peak(self, dtype: torch.dtype, in_tiles: bool) -> float:
+        """For benchmarks: multiplies registers, or tiles in L1, and returns the operations done."""
+        return self._native.multiply_at_peak(_empty(1, dtype=dtype), in_tiles)

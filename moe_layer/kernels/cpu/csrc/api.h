@@ -12,6 +12,10 @@ using Word = std::uint32_t;
 // Weight rows are packed in bands of this many. A gated band is half gate rows, half up rows.
 constexpr Index kBand = 64;
 
+constexpr int kRotationBlock = 128;
+// At most this many rows of an int8 weight gradient share their scales.
+constexpr Index kRowsPerScale = 1024;
+
 enum class Dtype { f32, bf16, f16, i8 };
 
 struct Matrix {
@@ -56,6 +60,7 @@ struct Packed {
   float* scales = nullptr;  // [experts, columns()]
   Index rows = 0, depth = 0;
   bool gated = false;
+  const float* rotation = nullptr;  // along the depth
 
   Index columns() const { return banded_columns(rows, gated); }
   Index steps() const { return (depth + 3) / 4; }
@@ -69,7 +74,7 @@ struct Weights {
   Index experts = 0, outputs = 0, depth = 0;
   bool transposed = false;  // stored as [depth, outputs]
   bool gated = false;
-  const float* rotation = nullptr;  // along the rows that are quantised
+  const float* rotation = nullptr;  // along the depth, for int8
 
   Index columns() const { return banded_columns(outputs, gated); }
 };
@@ -113,6 +118,11 @@ struct Kernels {
                           int threads);
   void (*weight_gradient)(const OuterProduct* terms, Index num_terms, const Matrix* out,
                           bool accumulate, int threads);
+  // `signs` are those of a whole block's rotation, if there is one.
+  void (*int8_weight_gradient)(const OuterProduct* terms, Index num_terms, const float* signs,
+                               const Matrix* out, bool accumulate, int threads);
+  // Multiplies in one dtype with no memory to wait for, and returns the number of operations.
+  double (*multiply_at_peak)(Dtype dtype, bool in_tiles);
 };
 
 // Calls body(context) on `threads` threads of the OpenMP pool; rethrows the first exception.

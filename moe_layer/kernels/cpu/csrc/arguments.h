@@ -143,7 +143,7 @@ class WeightsArgument {
   // With `ups`, `values` are only the gate rows.
   WeightsArgument(const std::vector<Array>& values, const std::vector<Array>& ups, bool transposed,
                   bool gated, const Optional& rotation)
-      : arrays_(values), rotation_(rotation) {
+      : arrays_(values), rotations_{rotation} {
     arrays_.insert(arrays_.end(), ups.begin(), ups.end());
     matrices_ = std::make_shared<std::vector<Matrix>>(matrices_of(arrays_, "weights"));
     view.matrices = matrices_->data();
@@ -163,15 +163,16 @@ class WeightsArgument {
   }
 
   WeightsArgument(const Array& words, const Array& scales, Index rows, Index depth, bool transposed,
-                  bool gated, const Optional& rotation)
-      : arrays_{words, scales}, rotation_(rotation) {
+                  bool gated, const Optional& row_rotation, const Optional& rotation)
+      : arrays_{words, scales}, rotations_{row_rotation, rotation} {
     view.packed = packed_of(words, scales, rows, depth, gated);
     view.experts = words.shape(0);
     view.outputs = transposed ? depth : rows;
     view.depth = transposed ? rows : depth;
     view.transposed = transposed;
     view.gated = gated && !transposed;
-    view.rotation = elements<float>(rotation, depth, "rotation");
+    view.packed.rotation = elements<float>(row_rotation, depth, "rotation");
+    view.rotation = elements<float>(rotation, view.depth, "rotation");
   }
 
   const Weights& against(const Kernels& kernels, const Matrix& rows, const Groups& groups,
@@ -181,8 +182,8 @@ class WeightsArgument {
     if (view.packed.words) {
       require(Index(arrays_[0].shape(3)) == kernels.panel_width, "packed weights",
               "have this instruction set's panels");
-      require(view.transposed != (rows.dtype == Dtype::i8), "packed weights",
-              "be transposed just for floating rows");
+      require(view.transposed || rows.dtype == Dtype::i8, "packed weights",
+              "be transposed for floating rows");
     }
     return view;
   }
@@ -190,7 +191,7 @@ class WeightsArgument {
  private:
   std::vector<Array> arrays_;
   std::shared_ptr<const std::vector<Matrix>> matrices_;
-  Optional rotation_;
+  std::vector<Optional> rotations_;
 };
 
 }  // namespace moe

@@ -39,6 +39,8 @@ constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
 constexpr Index larger(Index a, Index b) { return a < b ? b : a; }
 constexpr Index divide_up(Index n, Index step) { return (n + step - 1) / step; }
 constexpr Index round_up(Index n, Index step) { return divide_up(n, step) * step; }
+// An odd number of cache lines, so that neighbouring rows fall into different cache sets.
+constexpr Index padded_stride(Index words) { return (divide_up(words, 16) | 1) * 16; }
 
 template <class To>
 MOE_INLINE To read(const void* from) {
@@ -50,6 +52,23 @@ MOE_INLINE To read(const void* from) {
 template <class From>
 MOE_INLINE void write(void* to, From value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// Writes a whole, aligned cache line without reading it first. Only AVX-512 has vectors that wide.
+constexpr bool kWritesPastCache = kLanes == 16;
+MOE_INLINE void write_past_cache(void* to, Words line) {
+#ifdef __AVX512F__
+  asm volatile("vmovntdq %1, %0" : "=m"(*static_cast<Words*>(to)) : "v"(line));
+#else
+  write(to, line);
+#endif
+}
+
+// Makes those writes visible to other threads.
+MOE_INLINE void finish_writes_past_cache() {
+#ifdef __AVX512F__
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 MOE_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -125,6 +144,24 @@ void share(Index count, int threads, Worker worker) {
   run_on_threads(
       count == 1 ? 1 : threads, [](void* context) { (*static_cast<decltype(body)*>(context))(); },
       &body);
+}
+
+// Each thread makes a worker, and calls its multiply(task, the task that it will take next).
+template <class Task, class MakeWorker>
+void share_looking_ahead(const std::vector<Task>& list, int threads, MakeWorker make_worker) {
+  // Claiming one task ahead allows its prefetch, but would starve other threads near the end.
+  const Index count = list.size(), last_with_next = count - (threads == 1 ? 1 : 2 * threads);
+  share(count, threads, [&](Tasks& tasks) {
+    auto worker = make_worker();
+    Index task, next = 0;
+    for (bool more = tasks.claim(task); more; task = next) {
+      const bool looks_ahead = task < last_with_next;
+      if (looks_ahead) more = tasks.claim(next);
+      worker.multiply(list[task], looks_ahead && more ? &list[next] : nullptr);
+      if (!looks_ahead) more = tasks.claim(next);
+    }
+    finish_writes_past_cache();
+  });
 }
 
 constexpr Index kRowsPerTask = 32;

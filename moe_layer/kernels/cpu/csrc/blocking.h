@@ -5,6 +5,8 @@
 // of threads or on the block sizes.
 #pragma once
 
+#include <optional>
+
 #include "direct.h"
 
 namespace moe {
@@ -13,6 +15,7 @@ namespace {
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
 constexpr Index kInt8BlockBytes = 64 << 10;
+constexpr Index kPanelBytesInL2 = 256 << 10;
 constexpr Index kRowsOfSumsInL2 = 512;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMinDirectDepth = 256;
@@ -20,6 +23,36 @@ constexpr Index kMinDirectDepth = 256;
 // An epilogue consumes finished sums, while they are in L1:
 //   void operator()(const Block&, Index row, float* sums)   may overwrite the block's sums
 //   void list(const Block&, Index row, Chunks&)             names the memory that it will touch
+
+// The epilogue that writes sums to a matrix, or adds them to it.
+struct StoreRows {
+  Indexed out;
+  bool accumulate;
+  bool bypasses_cache = false;
+
+  Index count(const Block& block) const {
+    return smaller(block.width, out.matrix.columns - block.column);
+  }
+  // How tiles can do this work from their registers, if they can.
+  std::optional<Sink> sink(const Block& block) const {
+    const Matrix& matrix = out.matrix;
+    const bool is_f32 = matrix.dtype == Dtype::f32;
+    if (count(block) < block.width || (!is_f32 && (accumulate || matrix.dtype == Dtype::f16)))
+      return {};
+    if (accumulate) return Sink::added_to_f32;
+    const auto places = reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.row_bytes;
+    if (kWritesPastCache && bypasses_cache && places % 64 == 0)
+      return is_f32 ? Sink::f32_past_cache : Sink::bf16_past_cache;
+    return is_f32 ? Sink::f32 : Sink::bf16;
+  }
+  void list(const Block& block, Index row, Chunks& chunks) const {
+    chunks.add(out.matrix, out.source(row), block.column, count(block));
+  }
+  void operator()(const Block& block, Index row, const float* sums) const {
+    (accumulate ? add_to_row : store_row)(out.matrix, out.source(row), block.column, count(block),
+                                          sums);
+  }
+};
 
 // One thread's sweeps.
 template <class Product>
@@ -39,6 +72,10 @@ class Sweeper {
     const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
     auto ahead = upcoming.begin();
     const Index turns = block.steps / kStepsPerTurn<Product>;
+    constexpr bool kStores = std::is_same_v<Epilogue, StoreRows>;
+    std::optional<Sink> sink;
+    if constexpr (kStores) sink = finishes ? epilogue.sink(block) : sink;
+    const bool lists = finishes && sink != Sink::f32_past_cache && sink != Sink::bf16_past_cache;
 
     for (Index row = first; row < last; row += kRows) {
       const Index count = smaller(kRows, last - row);
@@ -46,7 +83,7 @@ class Sweeper {
       for (Index r = 0; r < count; ++r) rows[r] = row_at(row + r);
 
       chunks_.clear();
-      for (Index r = 0; finishes && r < count; ++r) epilogue.list(block, row + r, chunks_);
+      for (Index r = 0; lists && r < count; ++r) epilogue.list(block, row + r, chunks_);
       for (Index next = row + kRows; next < smaller(last, row + 2 * kRows); ++next)
         chunks_.add(row_at(next).words + block.first_step,
                     turns * kWordsPerTurn<Product> * sizeof(Word));
@@ -61,16 +98,26 @@ class Sweeper {
                             larger(1, all_turns / larger(1, chunks_.size()))};
 
       float* const out = at_once ? sums : sums + (row - first) * block.width;
+      char* out_rows[kRows];
+      for (Index r = 0; r < count; ++r) {
+        out_rows[r] = reinterpret_cast<char*>(out + r * block.width);
+        if constexpr (kStores)
+          out_rows[r] = sink ? epilogue.out.at(row + r, block.column) : out_rows[r];
+      }
       for (Index column = 0; column < block.width; column += kPanelWidth) {
         const Tile tile{panels.words + column * block.steps,
                         kIsInt8<Product> ? panels.scales + column : nullptr,
                         block.first_step,
                         block.steps,
                         out + column,
-                        block.width};
+                        block.width,
+                        out_rows,
+                        column,
+                        sink.value_or(Sink::f32)};
         multiply_rows<Product>(rows, count, tile, prefetches);
       }
-      for (Index r = 0; finishes && r < count; ++r) epilogue(block, row + r, out + r * block.width);
+      for (Index r = 0; finishes && !sink && r < count; ++r)
+        epilogue(block, row + r, out + r * block.width);
     }
     upcoming.clear();
   }
@@ -102,7 +149,7 @@ class GroupedProduct {
         threads_(threads),
         steps_(divide_up(weights.depth, Product::kPerWord)),
         streams_(kIsInt8<Product>
-                     ? weights.packed.words != nullptr
+                     ? weights.packed.words && !weights.transposed
                      : !fixed_order && !weights.transposed && weights.depth >= kMinDirectDepth) {}
 
   // Threads take blocks as they come free.
@@ -114,17 +161,7 @@ class GroupedProduct {
       busy += groups_.size(expert) > 0;
     const Index width = block_width(threads_ == 1 ? columns : busy * columns / (4 * threads_));
     const std::vector<Block> blocks = cut(first_expert, last_expert, 0, columns, width);
-    share(blocks.size(), threads_, [&](Tasks& tasks) {
-      // Claiming one block ahead allows its prefetch, but would starve threads if blocks are few.
-      const bool looks_ahead = Index(blocks.size()) >= 4 * threads_;
-      Worker worker(*this);
-      Index task, next = 0;
-      for (bool more = tasks.claim(task); more; task = next) {
-        if (looks_ahead) more = tasks.claim(next);
-        worker.multiply(blocks[task], looks_ahead && more ? &blocks[next] : nullptr, epilogue);
-        if (!looks_ahead) more = tasks.claim(next);
-      }
-    });
+    share_looking_ahead(blocks, threads_, [&] { return Worker<Epilogue>(*this, epilogue); });
   }
 
   // A thread owns a strip of columns and meets the experts in order, so the epilogue may add
@@ -133,30 +170,31 @@ class GroupedProduct {
   void run_in_expert_order(const Epilogue& epilogue) const {
     const Index bands = weights_.columns() / kBand, strips = smaller(bands, threads_);
     share(strips, threads_, [&](Tasks& tasks) {
-      Worker worker(*this);
+      Worker<Epilogue> worker(*this, epilogue);
       for (Index strip; tasks.claim(strip);) {
         const Index first = bands * strip / strips * kBand;
         const Index last = bands * (strip + 1) / strips * kBand;
         const std::vector<Block> blocks =
             cut(0, groups_.experts, first, last, block_width(last - first));
         for (const Block& block : blocks)
-          worker.multiply(block, &block == &blocks.back() ? nullptr : &block + 1, epilogue);
+          worker.multiply(block, &block == &blocks.back() ? nullptr : &block + 1);
       }
     });
   }
 
  private:
+  template <class Epilogue>
   class Worker {
    public:
-    explicit Worker(const GroupedProduct& product) : product_(product), panels_(product.weights_) {}
+    Worker(const GroupedProduct& product, const Epilogue& epilogue)
+        : product_(product), epilogue_(epilogue), panels_(product.weights_) {}
 
-    template <class Epilogue>
-    void multiply(const Block& whole, const Block* next, const Epilogue& epilogue) {
+    void multiply(const Block& whole, const Block* next) {
       const GroupedProduct& p = product_;
       const auto row_at = [&](Index row) { return p.operand_.row(p.rows_.source(row)); };
       const Index* offsets = p.groups_.offsets + whole.expert;
       if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
-        return stream(row_at, offsets[0], offsets[1] - offsets[0], whole, epilogue);
+        return stream(row_at, offsets[0], offsets[1] - offsets[0], whole);
       for (Index step = 0; step < p.steps_;) {
         const Block block = from_step<Product>(whole, step, p.steps_);
         const Panels panels = panels_.fetch(block);
@@ -166,14 +204,14 @@ class GroupedProduct {
         } else if (next) {
           panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
         }
-        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue);
+        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue_);
       }
     }
 
    private:
     // With few rows the time goes into reading the weights, so they are read once and in order.
-    template <class RowAt, class Epilogue>
-    void stream(RowAt row_at, Index first, Index count, Block block, const Epilogue& epilogue) {
+    template <class RowAt>
+    void stream(RowAt row_at, Index first, Index count, Block block) {
       constexpr Index kRows = Product::kTileRows;
       float* const sums = streamed_.reserve(count * block.width);
       typename Product::Row rows[kMaxStreamedRows] = {};
@@ -182,26 +220,33 @@ class GroupedProduct {
         block.steps = product_.steps_;
         const Panels panels = panels_.fetch(block);
         Prefetches none{};
+        char* out_rows[kMaxStreamedRows];
+        for (Index r = 0; r < count; ++r)
+          out_rows[r] = reinterpret_cast<char*>(sums + r * block.width);
         for (Index column = 0; column < block.width; column += kPanelWidth) {
           Tile tile{panels.words + column * block.steps,
                     panels.scales + column,
                     0,
                     block.steps,
-                    sums + column,
-                    block.width};
+                    nullptr,
+                    0,
+                    out_rows,
+                    column,
+                    Sink::f32};
           multiply_rows<Product, true>(rows, smaller(kRows, count), tile, none);
           for (Index r = kRows; r < count; r += kRows) {
-            tile.out += kRows * block.width;
+            tile.out += kRows;
             multiply_rows<Product>(rows + r, smaller(kRows, count - r), tile, none);
           }
         }
       } else {
         multiply_directly<Product>(rows, count, product_.weights_, block, sums);
       }
-      for (Index r = 0; r < count; ++r) epilogue(block, first + r, sums + r * block.width);
+      for (Index r = 0; r < count; ++r) epilogue_(block, first + r, sums + r * block.width);
     }
 
     const GroupedProduct& product_;
+    const Epilogue& epilogue_;
     Buffer<float> streamed_;
     WeightPanels<Product> panels_;
     Sweeper<Product> sweeper_;
@@ -246,23 +291,6 @@ void with_product(const Indexed& rows, const Weights& weights, const Groups& gro
     return use(GroupedProduct<Bf16Product>(rows, weights, groups, threads, fixed_order));
   use(GroupedProduct<Fp32Product>(rows, weights, groups, threads, fixed_order));
 }
-
-// The epilogue that writes sums to a matrix, or adds them to it.
-struct StoreRows {
-  Indexed out;
-  bool accumulate;
-
-  Index count(const Block& block) const {
-    return smaller(block.width, out.matrix.columns - block.column);
-  }
-  void list(const Block& block, Index row, Chunks& chunks) const {
-    chunks.add(out.matrix, out.source(row), block.column, count(block));
-  }
-  void operator()(const Block& block, Index row, const float* sums) const {
-    (accumulate ? add_to_row : store_row)(out.matrix, out.source(row), block.column, count(block),
-                                          sums);
-  }
-};
 
 void matmul(const Indexed& rows, const Weights& weights, const Groups& groups, const Matrix& out,
             int threads) {

@@ -33,6 +33,15 @@ MOE_INLINE void store_two(T* to, Floats first, Floats second) {
   store(to + kLanes, second);
 }
 
+constexpr Index item_bytes_of(Dtype floating) { return floating == Dtype::f32 ? 4 : 2; }
+
+// An fp32 matrix in a buffer.
+Matrix float_matrix(Buffer<float>& buffer, Index rows, Index columns) {
+  const Index stride = padded_stride(columns);
+  char* const data = reinterpret_cast<char*>(buffer.reserve(rows * stride));
+  return {data, Dtype::f32, rows, columns, sizeof(float), stride * Index(sizeof(float))};
+}
+
 // Calls use(pointer) with the pointer cast to a floating dtype.
 template <class Use>
 MOE_INLINE auto typed(Dtype dtype, char* pointer, Use use) {

@@ -137,12 +137,12 @@ void infer_packed(const InstructionSet& set, const Array& x, const Array& expert
   infer(*set.kernels, rows, routing, first, second, activation, result, threads);
 }
 
-void down_backward(const InstructionSet& set, const Array& dy, const Array& tokens,
+void down_backward(const InstructionSet& set, const RowsArgument& dy, const Array& tokens,
                    const WeightsArgument& weights, const Optional& term, const Array& offsets,
                    const Array& probs, const Activation& activation, const Array& z,
                    const Array& dz, const Array& hidden, const Array& dprobs, int threads) {
   const Groups groups = groups_of(offsets);
-  const Indexed left = indexed(floats_of(dy, "dy"), tokens, groups, "tokens");
+  const Indexed left = indexed(rows_of(dy, "dy"), tokens, groups, "tokens");
   const Weights& right = weights.against(*set.kernels, left.matrix, groups, false);
   const Index rows = groups.rows(), z_width = right.outputs << activation.gated;
   const Matrix kept = shaped(floats_of(z, "z"), rows, z_width, "z");
@@ -172,9 +172,8 @@ void gating_backward(const InstructionSet& set, const Array& gate, const Array& 
                                threads);
 }
 
-void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
-                     const std::vector<Array>& out, bool accumulate, int threads) {
-  const std::vector<Matrix> results = matrices_of(out, "out");
+std::vector<OuterProduct> products_of(const std::vector<Term>& terms,
+                                      const std::vector<Matrix>& results) {
   require(!terms.empty(), "terms", "not be empty");
   std::vector<OuterProduct> products;
   for (const auto& [left, left_gather, right, right_gather, offsets] : terms) {
@@ -191,6 +190,24 @@ void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
                 product.right.matrix.dtype == products[0].right.matrix.dtype,
             "terms", "agree in their dtypes");
   }
+  return products;
+}
+
+void int8_weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
+                          const Optional& signs, const std::vector<Array>& out, bool accumulate,
+                          int threads) {
+  const std::vector<Matrix> results = matrices_of(out, "out");
+  const std::vector<OuterProduct> products = products_of(terms, results);
+  const float* block_signs = elements<float>(signs, kRotationBlock, "signs");
+  Released released;
+  set.kernels->int8_weight_gradient(products.data(), products.size(), block_signs, results.data(),
+                                    accumulate, threads);
+}
+
+void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
+                     const std::vector<Array>& out, bool accumulate, int threads) {
+  const std::vector<Matrix> results = matrices_of(out, "out");
+  const std::vector<OuterProduct> products = products_of(terms, results);
   Released released;
   set.kernels->weight_gradient(products.data(), products.size(), results.data(), accumulate,
                                threads);
@@ -219,9 +236,10 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::vector<Array>&, const std::vector<Array>&, bool, bool,
                     const Optional&>(),
            "values"_a, "ups"_a, "transposed"_a, "gated"_a, "rotation"_a.none())
-      .def(nb::init<const Array&, const Array&, Index, Index, bool, bool, const Optional&>(),
+      .def(nb::init<const Array&, const Array&, Index, Index, bool, bool, const Optional&,
+                    const Optional&>(),
            "words"_a, "scales"_a, "rows"_a, "depth"_a, "transposed"_a, "gated"_a,
-           "rotation"_a.none());
+           "row_rotation"_a.none(), "rotation"_a.none());
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_ro("name", &InstructionSet::name)
@@ -244,7 +262,12 @@ NB_MODULE(_native, module) {
            "threads"_a)
       .def("gating_backward", gating_backward)
       .def("infer", infer_packed)
-      .def("weight_gradient", weight_gradient);
+      .def("weight_gradient", weight_gradient)
+      .def("int8_weight_gradient", int8_weight_gradient, "terms"_a, "signs"_a.none(), "out"_a,
+           "accumulate"_a, "threads"_a)
+      .def("multiply_at_peak", [](const InstructionSet& self, const Array& like, bool in_tiles) {
+        return self.kernels->multiply_at_peak(dtype_of(like, "like"), in_tiles);
+      });
 
   module.def("banded_columns", banded_columns);
   module.attr("BAND") = kBand;

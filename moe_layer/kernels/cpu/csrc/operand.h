@@ -7,9 +7,6 @@
 namespace moe {
 namespace {
 
-// An odd number of cache lines, so that neighbouring rows fall into different cache sets.
-constexpr Index padded_stride(Index words) { return (divide_up(words, 16) | 1) * 16; }
-
 // Converts `count` values of a row to the product's type, zero-padded to whole vectors of words.
 template <class Product>
 void encode_row(const Matrix& matrix, Index row, Index column, Index count, Word* words) {
@@ -55,15 +52,25 @@ class Operand {
 template <>
 class Operand<Int8Product> {
  public:
-  Operand(const Matrix& matrix, int threads)
-      : steps_(divide_up(matrix.columns, 4)),
-        stride_(padded_stride(round_up(steps_, kLanes) / kStepsPerTurn<Int8Product> *
-                              kWordsPerTurn<Int8Product>)),
-        words_(matrix.rows * stride_),
-        rows_(matrix.rows),
-        remainders_(divide_up(matrix.rows, kRowsPerTask)) {
+  Operand() = default;
+  Operand(const Matrix& matrix, int threads) { assign(matrix, threads); }
+
+  void assign(const Matrix& matrix, int threads) {
+    steps_ = divide_up(matrix.columns, 4);
+    rows_.reserve(matrix.rows);
+    const auto places = reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.row_bytes;
+    if (!kInt8Saturates && (places | matrix.columns) % sizeof(Word) == 0)
+      return share_rows(matrix.rows, threads, [&](Index first, Index last) {
+        for (Index row = first; row < last; ++row) read_in_place(matrix, row);
+      });
+
+    stride_ = padded_stride(round_up(steps_, kLanes) / kStepsPerTurn<Int8Product> *
+                            kWordsPerTurn<Int8Product>);
+    words_.reserve(matrix.rows * stride_);
+    remainders_.resize(divide_up(matrix.rows, kRowsPerTask));
     share_rows(matrix.rows, threads, [&](Index first, Index last) {
       std::vector<Remainder>& remainders = remainders_[first / kRowsPerTask];
+      remainders.clear();
       Buffer<Word> scratch(kSteps == 1 ? 0 : stride_);
       Index ends[kRowsPerTask + 1] = {};
       for (Index row = first; row < last; ++row) {
@@ -88,6 +95,17 @@ class Operand<Int8Product> {
   static MOE_INLINE Halves over_pair(Halves h) { return h + (Halves)swap_lanes<1>((Floats)h); }
   static MOE_INLINE Ints widened(Halves h) {
     return ((Ints)((Words)h << 16) >> 16) + ((Ints)h >> 16);
+  }
+
+  void read_in_place(const Matrix& matrix, Index row) {
+    const Word* const words = reinterpret_cast<const Word*>(matrix.at(row));
+    Words total{};
+    for (Index step = 0; kPanelByteOffset && step < steps_; step += kLanes) {
+      const Words v = (Words)load(reinterpret_cast<const float*>(words) + step, steps_ - step);
+      total = dot_int8(total, Words{} + 0x01010101, v);
+    }
+    rows_.data()[row] = {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset,
+                         matrix.scales[row]};
   }
 
   void prepare(const Matrix& matrix, Index row, Word* scratch, std::vector<Remainder>& remainders) {
@@ -149,7 +167,7 @@ class Operand<Int8Product> {
     return read<Word>(taken);
   }
 
-  const Index steps_, stride_;
+  Index steps_ = 0, stride_ = 0;
   Buffer<Word> words_;
   Buffer<Int8Row> rows_;
   std::vector<std::vector<Remainder>> remainders_;

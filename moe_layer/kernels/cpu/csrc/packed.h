@@ -15,6 +15,18 @@ MOE_INLINE Index panel_offset(Index column, Index steps) {
   return column / kPanelWidth * kPanelWidth * steps + column % kPanelWidth;
 }
 
+// Turns a vector of a panel's columns into kLanes rows of words, each XORed with `flip`.
+void transpose_out_of_panel(const Word* panel, Index steps, Word flip, Word* rows, Index stride) {
+  for (Index step = 0; step < steps; step += kLanes) {
+    Words v[kLanes];
+    MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+      v[i] = read<Words>(panel + smaller(step + i, steps - 1) * kPanelWidth) ^ flip;
+    }
+    transpose(v);
+    MOE_UNROLL for (int i = 0; i < kLanes; ++i) write(rows + i * stride + step, v[i]);
+  }
+}
+
 // A range of values from each row of one expert's packed matrix, as floats again. This is how the
 // backward products read weights whose float copies are gone.
 class UnpackedRows {
@@ -27,14 +39,16 @@ class UnpackedRows {
         first_(first - skipped_),
         count_(smaller(packed_.depth, round_up(first + count, kRotationBlock)) - first_),
         steps_(divide_up(count_, 4)),
-        rotation_(weights.rotation ? weights.rotation + first_ : nullptr) {}
+        rotation_(packed_.rotation ? packed_.rotation + first_ : nullptr) {}
 
   // Valid until the next call but one. Neighbouring rows are best asked for in turn.
   char* at(Index row) {
     const Index column = column_of(row), lane = column % kLanes;
     const Index stride = round_up(steps_, kLanes), padded = round_up(count_, kLanes);
     Word* const rows = rows_.reserve(kLanes * stride);
-    if (column - lane != transposed_) transpose_out_of_panel(column - lane, rows, stride);
+    if (column - lane != transposed_)
+      transpose_out_of_panel(words_at(transposed_ = column - lane), steps_, kPanelZero, rows,
+                             stride);
     float* const values = values_.reserve(2 * padded) + row % 2 * padded;
     dequantize_row(rows + lane * stride, count_, packed_.scales[column], rotation_, values);
     return reinterpret_cast<char*>(values + skipped_);
@@ -56,19 +70,6 @@ class UnpackedRows {
 
   const Word* words_at(Index column) const {
     return packed_.words + panel_offset(column, packed_.steps()) + first_ / 4 * kPanelWidth;
-  }
-
-  // The signed bytes of the kLanes columns from `column` on, each as a row.
-  void transpose_out_of_panel(Index column, Word* rows, Index stride) {
-    const Word* panel = words_at(transposed_ = column);
-    for (Index step = 0; step < steps_; step += kLanes) {
-      Words v[kLanes];
-      MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
-        v[i] = read<Words>(panel + smaller(step + i, steps_ - 1) * kPanelWidth) ^ kPanelZero;
-      }
-      transpose(v);
-      MOE_UNROLL for (int i = 0; i < kLanes; ++i) write(rows + i * stride + step, v[i]);
-    }
   }
 
   const Packed& packed_;

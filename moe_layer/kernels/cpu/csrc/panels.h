@@ -2,7 +2,7 @@
 // Weights are converted, or rotated and quantised, on the way in, and discarded after use.
 #pragma once
 
-#include "packed.h"
+#include "columns.h"
 
 namespace moe {
 namespace {
@@ -112,7 +112,7 @@ class WeightPanels {
 
   // Valid until the next call.
   Panels fetch(const Block& block) {
-    if (kIsInt8<Product> && weights_.packed.words) return stored(block);
+    if (is_stored()) return stored(block);
     Word* words = words_.reserve(block.width * block.steps);
     float* scales = scales_.reserve(block.width);
     pack(block, words, scales);
@@ -123,7 +123,7 @@ class WeightPanels {
   void list(const Block& block, Chunks& chunks) const {
     const Index first = block.first_step * Product::kPerWord, count = values_in(block);
     if (weights_.packed.words) {
-      if (!kIsInt8<Product>) return unpacked(block).list(first, first + count, chunks);
+      if (!is_stored()) return unpacked(block).list(first, first + count, chunks);
       return chunks.add(stored(block).words, block.width * block.steps * sizeof(Word));
     }
     const Index most = weights_.gated ? kHalfBand : block.width;
@@ -139,8 +139,12 @@ class WeightPanels {
   }
 
   void pack(const Block& block, Word* words, float* scales) {
-    if constexpr (!kIsInt8<Product>) {
-      if (weights_.transposed && !weights_.gated) return pack_transposed(block, words);
+    if (weights_.transposed && !weights_.gated) {
+      if constexpr (kIsInt8<Product>) {
+        return quantize_transposed(block, words, scales);
+      } else {
+        return pack_transposed(block, words);
+      }
     }
     const Index stride = padded_stride(block.steps);
     Word* rows = rows_.reserve(kLanes * stride);
@@ -158,6 +162,8 @@ class WeightPanels {
   }
 
  private:
+  bool is_stored() const { return weights_.packed.words && !weights_.transposed; }
+
   Panels stored(const Block& block) const {
     const Index column = block.expert * weights_.columns() + block.column;
     return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};
@@ -182,6 +188,25 @@ class WeightPanels {
     const Matrix matrix = weights_.matrices[block.expert];
     const auto row_at = [=](Index k) { return matrix.at(k, column); };
     pack_down_rows<Product>(matrix.dtype, row_at, weights_.depth, count, block, words);
+  }
+
+  void quantize_transposed(const Block& block, Word* words, float* scales) {
+    const Index count = smaller(block.width, weights_.outputs - block.column),
+                depth = weights_.depth;
+    Matrix matrix;
+    if (weights_.packed.words) {
+      UnpackedRows unpacked_rows = unpacked(block);
+      matrix = float_matrix(upright_, depth, count);
+      for (Index k = 0; k < depth; ++k)
+        std::memcpy(matrix.at(k), unpacked_rows.at(k), count * sizeof(float));
+    } else {
+      matrix = weights_.matrices[block.expert];
+      matrix.data = matrix.at(0, block.column);
+    }
+    char** const rows = row_list_.reserve(depth);
+    for (Index k = 0; k < depth; ++k) rows[k] = matrix.at(k);
+    columns_.quantize({rows, depth, matrix.dtype, 0}, count, block.width, weights_.rotation, words,
+                      scales);
   }
 
   // Copies `count` values from `first` on, of a transposed matrix's outputs, into rows.
@@ -233,6 +258,8 @@ class WeightPanels {
   const Weights& weights_;
   Buffer<Word> words_, rows_;
   Buffer<float> scales_, rotated_, upright_;
+  Buffer<char*> row_list_;
+  ColumnQuantizer columns_{true, kPanelZero};
 };
 
 void pack(const Weights& weights, const Packed& out, int threads) {

@@ -7,12 +7,21 @@
 namespace moe {
 namespace {
 
-constexpr int kRotationBlock = 128;
+constexpr std::int32_t kInfinityBits = 0x7f800000;
 constexpr Index kBytesPerVector = 4 * kLanes;
 
 // Magnitudes are compared as integers, which ranks NaN above infinity instead of dropping it.
 MOE_INLINE Ints peak_of(Ints a, Ints b) { return a > b ? a : b; }
 MOE_INLINE Ints magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
+
+template <int kCount>
+MOE_INLINE Ints largest(const Floats* v) {
+  if constexpr (kCount == 1) {
+    return magnitude(*v);
+  } else {
+    return peak_of(largest<kCount / 2>(v), largest<kCount / 2>(v + kCount / 2));
+  }
+}
 
 // A stage at a time for all kCount vectors: one vector's stages in a row would wait for each other.
 template <int kCount, int kDistance = 1>
@@ -108,7 +117,7 @@ float rotate_row(const Matrix& matrix, Index row, const float* rotation, float* 
   for (Index at = round_up(count, kLanes); at % kBytesPerVector; at += kLanes)
     store(out + at, Floats{});
   const std::int32_t peak = reduce(peaks, peak_of);
-  if (peak >= 0x7f800000) return NAN;
+  if (peak >= kInfinityBits) return NAN;
   const float scale = read<float>(&peak) * (1.0f / 127);
   return scale < FLT_MIN ? FLT_MIN : scale;
 }

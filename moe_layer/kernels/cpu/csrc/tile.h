@@ -64,12 +64,18 @@ struct Int8Product {
 template <class Product>
 constexpr bool kIsInt8 = std::is_same_v<Product, Int8Product>;
 
+// What becomes of a tile's sums.
+enum class Sink { f32, added_to_f32, bf16, f32_past_cache, bf16_past_cache };
+
 struct Tile {
   const Word* panel;           // [steps, kPanelWidth]
   const float* column_scales;  // int8 only
-  Index first_step, steps;     // int8 takes all steps at once; floats resume from `out`
-  float* out;
-  Index out_stride;
+  Index first_step, steps;     // int8 takes all steps at once; floats resume from `partial`
+  const float* partial;        // has `stride` between its rows
+  Index stride;
+  char* const* out;  // the rows, to be written from `column` on
+  Index column;
+  Sink sink;
 };
 
 // A turn of the multiply loop is one step, or one pair of steps.
@@ -118,6 +124,48 @@ MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const
 }
 #endif
 
+template <Sink kSink>
+MOE_INLINE void put_row(const Floats (&v)[kTileVectors], char* row, Index column) {
+  if constexpr (kSink == Sink::bf16 || kSink == Sink::bf16_past_cache) {
+    Bf16* const to = reinterpret_cast<Bf16*>(row) + column;
+    MOE_UNROLL for (int i = 0; i < kTileVectors; i += 2) {
+      Bf16 line[2 * kLanes];
+      store_two(kSink == Sink::bf16 ? to + i * kLanes : line, v[i], v[i + 1]);
+      if (kSink != Sink::bf16) write_past_cache(to + i * kLanes, read<Words>(line));
+    }
+  } else {
+    float* to = reinterpret_cast<float*>(row) + column;
+    MOE_UNROLL for (int i = 0; i < kTileVectors; ++i, to += kLanes) {
+      if (kSink == Sink::f32_past_cache) {
+        write_past_cache(to, (Words)v[i]);
+      } else {
+        store(to, kSink == Sink::f32 ? v[i] : load(to) + v[i]);
+      }
+    }
+  }
+}
+
+template <class Product, Sink kSink, int kRows>
+MOE_INLINE void put_tile(const typename Product::Sums (&sums)[kRows][kTileVectors],
+                         const typename Product::Row* rows, const Tile& tile) {
+  Floats column_scales[kTileVectors];
+  MOE_UNROLL for (int v = 0; kIsInt8<Product> && v < kTileVectors; ++v) {
+    column_scales[v] = load(tile.column_scales + v * kLanes);
+  }
+  char* const* const out = tile.out;
+  const Index column = tile.column;
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    Floats results[kTileVectors];
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      results[v] = (Floats)sums[r][v];
+      if constexpr (kIsInt8<Product>)
+        results[v] = __builtin_convertvector((Ints)in_order(results[v]), Floats) * rows[r].scale *
+                     column_scales[v];
+    }
+    put_row<kSink>(results, out[r], column);
+  }
+}
+
 template <class Product, int kRows, bool kStreams>
 MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
                                 Prefetches& prefetches) {
@@ -129,7 +177,7 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
       if constexpr (kIsInt8<Product>) {
         sums[r][v] = Words{} + rows[r].start;
       } else {
-        sums[r][v] = tile.first_step ? load(tile.out + r * tile.out_stride + v * kLanes) : Floats{};
+        sums[r][v] = tile.first_step ? load(tile.partial + r * tile.stride + v * kLanes) : Floats{};
       }
     }
   }
@@ -159,8 +207,6 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
   }
 #endif
 
-  float* const out = tile.out;
-  const Index out_stride = tile.out_stride;
   MOE_UNROLL for (int r = 0; r < kRows; ++r) {
     if constexpr (kIsInt8<Product> && kInt8Saturates) {
       for (const Remainder* rest = rows[r].remainders; rest != rows[r].remainders_end; ++rest) {
@@ -170,15 +216,15 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
         }
       }
     }
-    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      Floats result = (Floats)sums[r][v];
-      if constexpr (kIsInt8<Product>) {
-        result = __builtin_convertvector((Ints)sums[r][v], Floats) * rows[r].scale *
-                 load(tile.column_scales + v * kLanes);
-      }
-      store(out + r * out_stride + v * kLanes, result);
-    }
   }
+  if (kStreams || tile.sink == Sink::f32) return put_tile<Product, Sink::f32>(sums, rows, tile);
+  if (tile.sink == Sink::added_to_f32)
+    return put_tile<Product, Sink::added_to_f32>(sums, rows, tile);
+  if (!kWritesPastCache || tile.sink == Sink::bf16)
+    return put_tile<Product, Sink::bf16>(sums, rows, tile);
+  if (tile.sink == Sink::f32_past_cache)
+    return put_tile<Product, Sink::f32_past_cache>(sums, rows, tile);
+  put_tile<Product, Sink::bf16_past_cache>(sums, rows, tile);
 }
 
 template <class Product, bool kStreams = false, int kRows = Product::kTileRows>

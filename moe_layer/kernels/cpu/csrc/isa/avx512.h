@@ -55,6 +55,19 @@ MOE_INLINE void store(Bf16* to, Floats values) {
   write(to, _mm512_cvtepi32_epi16((__m512i)(round_to_bf16(values) >> 16)));
 }
 
+MOE_INLINE void store_two(Bf16* to, Floats first, Floats second) {
+  Words both;
+  if constexpr (MOE_MULTIPLIES_BF16) {
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first), "v"(second));
+  } else {
+    Halves odd;
+    for (int i = 0; i < 2 * kLanes; ++i) odd[i] = 2 * i + 1;
+    both = (Words)_mm512_permutex2var_epi16((__m512i)round_to_bf16(first), (__m512i)odd,
+                                            (__m512i)round_to_bf16(second));
+  }
+  write(to, both);
+}
+
 MOE_INLINE Floats load(const F16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 
 MOE_INLINE void store(F16* to, Floats values) {

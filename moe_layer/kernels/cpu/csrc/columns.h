@@ -1,0 +1,140 @@
+// The int8 recipe down the columns of a matrix, which is how backward sums. A lane holds a column,
+// so the rotation needs no shuffle and the bytes come out as panels.
+#pragma once
+
+#include "packed.h"
+
+namespace moe {
+namespace {
+
+// Rows that may lie anywhere, from one of their columns on.
+struct RowList {
+  char* const* rows;
+  Index depth;
+  Dtype dtype;
+  Index skipped_bytes;
+
+  char* at(Index row) const { return rows[row] + skipped_bytes; }
+};
+
+class ColumnQuantizer {
+ public:
+  // `zero` is kPanelZero, or 0 for signed bytes.
+  ColumnQuantizer(bool bf16_scales, Word zero) : bf16_scales_(bf16_scales), zero_(zero) {}
+
+  // Writes panels of `width` columns, of which the first `count` exist, and their scales.
+  void quantize(RowList from, Index count, Index width, const float* rotation, Word* panels,
+                float* scales) {
+    const Index steps = divide_up(from.depth, 4), stride = 4 * steps + 1;
+    const Index strip_bytes = kStrip * item_bytes_of(from.dtype);
+    Floats* const rotated = rotated_.reserve(kVectors * stride);
+    for (Index column = 0; column < width; column += kStrip, from.skipped_bytes += strip_bytes) {
+      const RowList strip = column + kStrip <= count ? from : padded(from, count - column);
+      Ints peaks[kVectors] = {};
+      typed(strip.dtype, nullptr, [&](auto* type) {
+        using T = std::remove_pointer_t<decltype(type)>;
+        if (rotation) return rotate<T>(strip, 0, rotation, rotated, stride, peaks);
+        rotate<T, 1>(strip, 0, nullptr, rotated, stride, peaks);
+      });
+      for (Index v = 0, at = column; v < kVectors && at < width; ++v, at += kLanes) {
+        for (Index k = from.depth; k < 4 * steps; ++k) rotated[v * stride + k] = Floats{};
+        const Floats scale = scales_of(peaks[v]);
+        store(scales + at, scale);
+        round(rotated + v * stride, steps, scale, panels + panel_offset(at, steps));
+      }
+    }
+  }
+
+ private:
+  // A cache line of 16-bit values.
+  static constexpr Index kStrip = 32, kVectors = kStrip / kLanes;
+
+  // A copy of the strip's first `count` columns, with zeros after them.
+  RowList padded(const RowList& from, Index count) {
+    float* const values = padded_.reserve(from.depth * kStrip);
+    char** const rows = padded_rows_.reserve(from.depth);
+    std::memset(values, 0, from.depth * kStrip * sizeof(float));
+    for (Index k = 0; k < from.depth; ++k) {
+      rows[k] = reinterpret_cast<char*>(values + k * kStrip);
+      if (count > 0) load_row({from.at(k), from.dtype}, 0, 0, count, values + k * kStrip);
+    }
+    return {rows, from.depth, Dtype::f32, 0};
+  }
+
+  // The stages among kRows neighbouring rows, which fit in registers.
+  template <class T, int kRows>
+  static MOE_NOINLINE void near_stages(char* const* rows, Index skipped_bytes, const float* factors,
+                                       Floats* out, Index stride) {
+    for (Index lane = 0; lane < kStrip; lane += kLanes, out += stride) {
+      Floats v[kRows];
+      MOE_UNROLL for (int i = 0; i < kRows; ++i) {
+        v[i] = load(reinterpret_cast<const T*>(rows[i] + skipped_bytes) + lane);
+        if (kRows > 1 || factors) v[i] *= factors[i];
+      }
+      hadamard_across_vectors(v);
+      MOE_UNROLL for (int i = 0; i < kRows; ++i) out[i] = v[i];
+    }
+  }
+
+  // The stages among kGroups such groups, in place.
+  template <int kRows, int kGroups>
+  static MOE_NOINLINE void far_stages(Floats* values, Index stride, Ints* peaks) {
+    for (Index vector = 0; vector < kVectors; ++vector, values += stride) {
+      Ints peak = peaks[vector];
+      for (int row = 0; row < kRows; ++row) {
+        Floats v[kGroups];
+        MOE_UNROLL for (int i = 0; i < kGroups; ++i) v[i] = values[row + i * kRows];
+        hadamard_across_vectors(v);
+        MOE_UNROLL for (int i = 0; kGroups > 1 && i < kGroups; ++i) values[row + i * kRows] = v[i];
+        peak = peak_of(peak, largest<kGroups>(v));
+      }
+      peaks[vector] = peak;
+    }
+  }
+
+  // In blocks of kSize rows from `at` on, then of each smaller power of two that remains.
+  template <class T, int kSize = kRotationBlock>
+  static void rotate(const RowList& from, Index at, const float* rotation, Floats* out,
+                     Index stride, Ints* peaks) {
+    constexpr int kRows = smaller(kSize, 16);
+    for (; at + kSize <= from.depth; at += kSize) {
+      for (Index k = at; k < at + kSize; k += kRows)
+        near_stages<T, kRows>(from.rows + k, from.skipped_bytes, rotation ? rotation + k : nullptr,
+                              out + k, stride);
+      far_stages<kRows, kSize / kRows>(out + at, stride, peaks);
+    }
+    if constexpr (kSize > 1) rotate<T, kSize / 2>(from, at, rotation, out, stride, peaks);
+  }
+
+  Floats scales_of(Ints peaks) const {
+    Floats scales = (Floats)peaks * (1.0f / 127);
+    scales = scales < FLT_MIN ? splat(FLT_MIN) : scales;
+    if (bf16_scales_) scales = (Floats)(((Words)scales + 0xffff) & 0xffff0000);
+    return peaks < kInfinityBits ? scales : splat(NAN);
+  }
+
+  // Adding kRounder leaves a value's byte, plus 128, at the foot of its bits.
+  MOE_NOINLINE void round(const Floats* values, Index steps, Floats scales, Word* panel) const {
+    constexpr float kRounder = 0x1.8p23f + 128;
+    constexpr Word kRounderBits = 0x4b400000, kOffsets = 0x80808080;
+    const Floats inverses = 1 / scales;
+    const Words finite = (Words)(scales == scales);
+    const Words flip = (finite & kOffsets) ^ zero_;
+    for (Index step = 0; step < steps; ++step, values += 4) {
+      Words word = Words{} - kRounderBits * 0x01010101;
+      MOE_UNROLL for (int i = 0; i < 4; ++i) {
+        word += (Words)(values[i] * inverses + kRounder) << 8 * i;
+      }
+      write(panel + step * kPanelWidth, (word & finite) ^ flip);
+    }
+  }
+
+  const bool bf16_scales_;
+  const Word zero_;
+  Buffer<Floats> rotated_;  // [kVectors, depth]
+  Buffer<float> padded_;
+  Buffer<char*> padded_rows_;
+};
+
+}  // namespace
+}  // namespace moe

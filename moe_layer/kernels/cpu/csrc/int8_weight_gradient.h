@@ -1,0 +1,104 @@
+// The weight gradient in int8. Each column of an expert's rows is quantised, on both sides.
+#pragma once
+
+#include "weight_gradient.h"
+
+namespace moe {
+namespace {
+
+// One thread's share. A task is a range of one expert's output rows.
+class Int8OuterProductWorker {
+ public:
+  // `signs` are those of a whole block's rotation, if there is one.
+  Int8OuterProductWorker(const OuterProduct* terms, Index num_terms, const float* signs)
+      : rows_(terms, num_terms), signs_(signs) {}
+
+  void multiply(const GradientTask& task, const GradientTask* next) {
+    const Matrix& out = task.store.out.matrix;
+    rows_.collect(task.expert);
+    if (next) rows_.list(*next, kRowsPerScale, next_operands_);
+    if (rows_.depth() == 0) {
+      task.leave_idle();
+    } else if (rows_.depth() <= kRowsPerScale) {
+      multiply_segment(0, task.first_output, task.store);
+    } else {
+      // Each segment has scales of its own. Their sums meet in fp32, and are rounded once.
+      Matrix sums = float_matrix(sums_, out.rows, out.columns);
+      for (Index first = 0; first < rows_.depth(); first += kRowsPerScale)
+        multiply_segment(first, task.first_output, {{sums}, first > 0});
+      for (Index row = 0; row < out.rows; ++row)
+        task.store({0, 0, out.columns}, row, reinterpret_cast<float*>(sums.at(row)));
+    }
+    next_operands_.clear();
+  }
+
+ private:
+  void multiply_segment(Index first, Index first_output, const StoreRows& store) {
+    const Index depth = smaller(kRowsPerScale, rows_.depth() - first), steps = divide_up(depth, 4);
+    const Index outputs = store.out.matrix.rows, columns = store.out.matrix.columns;
+    const float* const rotation = rotation_of(depth);
+    left_.assign(quantized_left(rows_.left(first, depth, first_output), outputs, rotation), 1);
+
+    const Index all = round_up(columns, kPanelWidth);
+    const Index most = larger(kBand, kPanelBytesInL2 / (4 * steps) / kBand * kBand);
+    for (Index column = 0; column < all; column += most) {
+      const Block block{0, column, smaller(most, all - column), 0, steps};
+      const Panels panels{panels_.reserve(block.width * steps), scales_.reserve(block.width)};
+      right_quantizer_.quantize(rows_.right(first, depth, column), store.count(block), block.width,
+                                rotation, panels_.data(), scales_.data());
+      if (column + most >= all && first + depth == rows_.depth())
+        sweeper_.upcoming.swap(next_operands_);
+      sweeper_.sweep([&](Index row) { return left_.row(row); }, 0, outputs, block, panels, steps,
+                     store);
+    }
+  }
+
+  // [outputs, depth]
+  Matrix quantized_left(RowList from, Index outputs, const float* rotation) {
+    const Index steps = divide_up(from.depth, 4), stride = padded_stride(steps);
+    const Index padded = round_up(outputs, kPanelWidth);
+    Word* const words = left_words_.reserve(padded * stride);
+    float* const scales = left_scales_.reserve(padded);
+    Word* const panel = panels_.reserve(kPanelWidth * steps);
+    for (Index output = 0; output < outputs; output += kPanelWidth) {
+      left_quantizer_.quantize(from, outputs - output, kPanelWidth, rotation, panel,
+                               scales + output);
+      for (Index lane = 0; lane < kPanelWidth; lane += kLanes)
+        transpose_out_of_panel(panel + lane, steps, 0, words + (output + lane) * stride, stride);
+      from.skipped_bytes += kPanelWidth * item_bytes_of(from.dtype);
+    }
+    return {reinterpret_cast<char*>(words), Dtype::i8, outputs, 4 * steps, 1, 4 * stride, scales};
+  }
+
+  const float* rotation_of(Index depth) {
+    if (!signs_) return nullptr;
+    float* const factors = factors_.reserve(depth);
+    for (Index at = 0, size = kRotationBlock; size; size /= 2)
+      for (const float norm = 1 / std::sqrt(double(size)); at + size <= depth;)
+        for (const Index end = at + size; at < end; ++at)
+          factors[at] = std::copysign(norm, signs_[at % kRotationBlock]);
+    return factors;
+  }
+
+  ExpertRows rows_;
+  const float* const signs_;
+  ColumnQuantizer left_quantizer_{false, 0}, right_quantizer_{false, kPanelZero};
+  Operand<Int8Product> left_;
+  Buffer<Word> left_words_, panels_;
+  Buffer<float> left_scales_, scales_, factors_, sums_;
+  Chunks next_operands_;
+  Sweeper<Int8Product> sweeper_;
+};
+
+void int8_weight_gradient(const OuterProduct* terms, Index num_terms, const float* signs,
+                          const Matrix* out, bool accumulate, int threads) {
+  // Every task quantises `right` anew, so tasks are as tall as the cache allows.
+  const auto most_outputs = [](Index depth) {
+    return kPanelBytesInL2 / smaller(depth, kRowsPerScale) * 2;
+  };
+  share_gradients(terms, num_terms, out, accumulate, threads, most_outputs,
+                  [=] { return Int8OuterProductWorker(terms, num_terms, signs); });
+}
+
+}  // namespace
+}  // namespace moe
