@@ -2,6 +2,8 @@
 // `portable`. It needs no Python, so that an emulator can run it.
 //
 // usage: check_kernels [SET...]   where the sets, if given, are just those that must be detected
+//        check_kernels --time     times one int8 product on each set instead
+#include <chrono>
 #include <cstdio>
 #include <string>
 
@@ -456,6 +458,23 @@ class Check {
   int comparisons_ = 0, failures_ = 0;
 };
 
+// The best of several runs, on one thread, with packed weights.
+void print_speed(const InstructionSet& set) {
+  constexpr Index kRows = 384, kSide = 1024, kOffsets[] = {0, kRows};
+  Array floats = any_floats(Dtype::f32, kRows, kSide), x(Dtype::i8, kRows, kSide),
+        rotation = any_rotation(kSide);
+  set.kernels->quantize(floats.matrix(), rotation.floats(), x.matrix(), 1);
+  const StoredWeights weights(*set.kernels, any_floats(Dtype::f32, kSide, kSide), 1,
+                              Storage::packed);
+  std::chrono::duration<double> best(INFINITY);
+  for (int run = 0; run < 50; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    set.kernels->matmul({x.matrix()}, weights.view, {kOffsets, 1}, floats.matrix(), 1);
+    best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+  }
+  std::printf("%s: %.0f GOP/s\n", set.name.c_str(), 2e-9 * kRows * kSide * kSide / best.count());
+}
+
 }  // namespace
 }  // namespace moe
 
@@ -464,7 +483,8 @@ int main(int count, char** arguments) {
   std::string detected, expected;
   for (const moe::InstructionSet& set : sets) detected += " " + set.name;
   for (int i = 1; i < count; ++i) expected += std::string(" ") + arguments[i];
-  if (count > 1 && detected != expected) {
+  const bool times = expected == " --time";
+  if (count > 1 && !times && detected != expected) {
     std::printf("detected%s, but expected%s\n", detected.c_str(), expected.c_str());
     return 1;
   }
@@ -473,6 +493,12 @@ int main(int count, char** arguments) {
     sets.push_back({"avx_vnni_as_evex", &avx_vnni_as_evex});
 #endif
   bool passed = true;
-  for (const moe::InstructionSet& set : sets) passed &= moe::Check(set).passes();
+  for (const moe::InstructionSet& set : sets) {
+    if (times) {
+      moe::print_speed(set);
+    } else {
+      passed &= moe::Check(set).passes();
+    }
+  }
   return !passed;
 }
