@@ -17,7 +17,7 @@ extern const moe::Kernels avx_vnni_as_evex;
 namespace moe {
 namespace {
 
-static_assert(sizeof(Kernels) == 2 * sizeof(Index) + 10 * sizeof(void (*)()),
+static_assert(sizeof(Kernels) == 2 * sizeof(Index) + 12 * sizeof(void (*)()),
               "Check the new kernel here, then count it.");
 
 constexpr int kThreads = 2;
@@ -89,7 +89,7 @@ class StoredWeights {
     view.gated = gated;
     view.rotation = rotation;
     if (storage != Storage::packed) return;
-    Packed packed{nullptr, nullptr, view.outputs, view.depth, gated};
+    Packed packed{nullptr, nullptr, view.outputs, view.depth, gated, rotation};
     words_.resize(experts * packed.columns() * packed.steps());
     scales_.resize(experts * packed.columns());
     packed.words = words_.data();
@@ -127,11 +127,15 @@ class Check {
     sum_rows();
     int8_products();
     float_products();
+    products_in_16_bits();
     products_with_unpacked_weights();
     gate_up();
     down_backward();
     gating_backward();
     weight_gradient();
+    int8_weight_gradient();
+    rotated_int8_weight_gradient();
+    multiply_at_peak();
     std::printf("%s: %d of %d comparisons failed\n", name_.c_str(), failures_, comparisons_);
     return failures_ == 0;
   }
@@ -319,25 +323,51 @@ class Check {
       }
   }
 
+  // Tiles round and store whole blocks themselves, and leave a partial one to the epilogue.
+  void products_in_16_bits() {
+    constexpr Index kDepth = 20;
+    const Routes routes = every_tail();
+    for (Dtype dtype : {Dtype::i8, Dtype::bf16})
+      for (Index outputs : {64, 71}) {
+        Array x = (dtype == Dtype::i8 ? extreme_bytes : short_floats)(dtype, routes.rows, kDepth);
+        const Array weights = short_floats(Dtype::bf16, routes.experts * outputs, kDepth);
+        expect_as_portable(
+            label("matmul to 16 bits", dtype, outputs), {kExact, kExact},
+            [&](const Kernels& kernels) {
+              const StoredWeights stored(kernels, weights, routes.experts, Storage::plain);
+              Arrays results{{Dtype::bf16, routes.rows, outputs},
+                             {Dtype::f16, routes.rows, outputs}};
+              for (Array& out : results)
+                kernels.matmul({x.matrix()}, stored.view, routes.groups(), out.matrix(), kThreads);
+              return results;
+            });
+      }
+  }
+
   // Backward reads a pack transposed, when the floating weights are gone.
   void products_with_unpacked_weights() {
     constexpr Index kOutputs = 70, kDepth = 149;
     const Routes routes{7, 0, 2};
     const Array weights = any_floats(Dtype::f32, routes.experts * kOutputs, kDepth);
-    Array dy = any_floats(Dtype::f32, routes.rows, kOutputs), rotation = any_rotation(kDepth);
-    for (bool gated : {false, true})
-      expect_as_portable(label("matmul with a transposed pack", gated ? "gated" : "ungated"),
-                         {kFloat32Rounding}, [&](const Kernels& kernels) {
-                           StoredWeights stored(kernels, weights, routes.experts, Storage::packed,
-                                                gated, rotation.floats());
-                           std::swap(stored.view.outputs, stored.view.depth);
-                           stored.view.transposed = true;
-                           stored.view.gated = false;
-                           Array dx(Dtype::f32, routes.rows, kDepth);
-                           kernels.matmul({dy.matrix()}, stored.view, routes.groups(), dx.matrix(),
-                                          kThreads);
-                           return Arrays{dx};
-                         });
+    Array rotation = any_rotation(kDepth), dy_rotation = any_rotation(kOutputs);
+    for (Dtype dtype : {Dtype::i8, Dtype::f32})
+      for (bool gated : {false, true}) {
+        const bool int8 = dtype == Dtype::i8;
+        Array dy = (int8 ? extreme_bytes : any_floats)(dtype, routes.rows, kOutputs);
+        expect_as_portable(
+            label("matmul with a transposed pack", dtype, gated ? "gated" : "ungated"),
+            {int8 ? kExact : kFloat32Rounding}, [&](const Kernels& kernels) {
+              StoredWeights stored(kernels, weights, routes.experts, Storage::packed, gated,
+                                   rotation.floats());
+              std::swap(stored.view.outputs, stored.view.depth);
+              stored.view.transposed = true;
+              stored.view.gated = false;
+              stored.view.rotation = dy_rotation.floats();
+              Array dx(Dtype::f32, routes.rows, kDepth);
+              kernels.matmul({dy.matrix()}, stored.view, routes.groups(), dx.matrix(), kThreads);
+              return Arrays{dx};
+            });
+      }
   }
 
   static std::vector<Activation> activations() {
@@ -390,15 +420,19 @@ class Check {
     constexpr Index kWidth = 77, kDepth = 43;
     const Routes routes{1, 0, 5, 14};
     for (const Activation& activation : activations())
-      for (Dtype dtype : kFloating) {
-        Array dy = short_floats(dtype, Routes::kTokens, kDepth);
+      for (Dtype dy_dtype : kAllDtypes) {
+        const bool int8 = dy_dtype == Dtype::i8;
+        const Dtype dtype = int8 ? Dtype::bf16 : dy_dtype;
+        Array dy = (int8 ? extreme_bytes : short_floats)(dy_dtype, Routes::kTokens, kDepth);
+        Array rotation = any_rotation(kDepth);
         const Array weights = short_floats(dtype, routes.experts * kWidth, kDepth);
         Array z = any_floats(dtype, routes.rows, kWidth << activation.gated),
               term = any_floats(dtype, routes.rows, kWidth);
         expect_as_portable(
-            label("down_backward", dtype, "function", Index(activation.function)),
+            label("down_backward", dy_dtype, "function", Index(activation.function)),
             {kFloat32Rounding, kFloat32Rounding, kFloat32Rounding}, [&](const Kernels& kernels) {
-              const StoredWeights stored(kernels, weights, routes.experts, Storage::transposed);
+              const StoredWeights stored(kernels, weights, routes.experts, Storage::transposed,
+                                         false, int8 ? rotation.floats() : nullptr);
               Array dz(Dtype::f32, z.rows, z.columns), hidden(Dtype::f32, z.rows, kWidth),
                   dprobs(Dtype::f32, 1, z.rows);
               const Matrix terms = term.matrix();
@@ -431,6 +465,19 @@ class Check {
       }
   }
 
+  // Each expert's left^T x right, added to `start` if there is one.
+  static Array outer_products(const Routes& routes, const Array& left, const Array& right,
+                              const Index* right_index, const Array* start) {
+    return Array::of(
+        Dtype::f32, routes.experts * left.columns, right.columns, [&](Index row, Index i) {
+          const Index expert = row / left.columns;
+          float sum = 0;
+          for (Index r = routes.offsets[expert]; r < routes.offsets[expert + 1]; ++r)
+            sum += left.get(r, row % left.columns) * right.get(right_index ? right_index[r] : r, i);
+          return start ? start->get(row, i) + sum : sum;
+        });
+  }
+
   void weight_gradient() {
     constexpr Index kOutputs = 23, kDepth = 71;
     const Routes routes{1, 0, 6, 267};
@@ -439,18 +486,64 @@ class Check {
         Array left = short_floats(dtype, routes.rows, kOutputs),
               right = short_floats(dtype, Routes::kTokens, kDepth);
         Array out = short_floats(Dtype::f32, routes.experts * kOutputs, kDepth);
-        const Array wanted = Array::of(Dtype::f32, out.rows, kDepth, [&](Index row, Index i) {
-          float sum = 0;
-          for (Index r = routes.offsets[row / kOutputs]; r < routes.offsets[row / kOutputs + 1];
-               ++r)
-            sum += left.get(r, row % kOutputs) * right.get(routes.tokens[r], i);
-          return accumulate ? out.get(row, i) + sum : sum;
-        });
+        const Array wanted =
+            outer_products(routes, left, right, routes.tokens.data(), accumulate ? &out : nullptr);
         const OuterProduct term{
             {left.matrix()}, {right.matrix(), routes.tokens.data()}, routes.groups()};
         kernels_.weight_gradient(&term, 1, out.split(routes.experts).data(), accumulate, kThreads);
         expect(label("weight_gradient", dtype, accumulate ? "added" : "set"), out, wanted, kExact);
       }
+  }
+
+  // A column that holds +-127 has the scale 1, so without a rotation the sums are plain integers.
+  void int8_weight_gradient() {
+    constexpr Index kDepth = 80;
+    const Routes routes{1, 0, 4, 7, 9, 16, 133};
+    const auto bytes = [&](Dtype dtype, Index columns) {
+      const Array values = extreme_bytes(dtype, columns, routes.rows);
+      return Array::of(dtype, routes.rows, columns, [&](Index row, Index column) {
+        const float value = values.get(column, row);
+        return row == routes.offsets[routes.owners[row]] ? std::copysign(127.0f, value) : value;
+      });
+    };
+    for (Index outputs = 7; outputs <= 12; ++outputs) {
+      const Dtype dtype = kFloating[outputs % 3];
+      const bool accumulate = outputs % 2;
+      Array left = bytes(dtype, outputs), right = bytes(dtype, kDepth);
+      Array out = short_floats(Dtype::f32, routes.experts * outputs, kDepth);
+      const Array wanted =
+          outer_products(routes, left, right, nullptr, accumulate ? &out : nullptr);
+      const OuterProduct term{{left.matrix()}, {right.matrix()}, routes.groups()};
+      kernels_.int8_weight_gradient(&term, 1, nullptr, out.split(routes.experts).data(), accumulate,
+                                    kThreads);
+      expect(label("int8_weight_gradient", dtype, outputs), out, wanted, kExact);
+    }
+  }
+
+  void rotated_int8_weight_gradient() {
+    constexpr Index kOutputs = 23, kDepth = 71;
+    const Routes routes{3, 0, 255, kRowsPerScale + 5};
+    Array signs = any_rotation(kRotationBlock);
+    for (Dtype dtype : kFloating) {
+      Array left = any_floats(dtype, routes.rows, kOutputs),
+            right = any_floats(dtype, Routes::kTokens, kDepth);
+      left.set(1, 2, NAN);
+      right.set(3, 4, INFINITY);
+      const OuterProduct term{
+          {left.matrix()}, {right.matrix(), routes.tokens.data()}, routes.groups()};
+      expect_as_portable(
+          label("rotated int8_weight_gradient", dtype), {kExact}, [&](const Kernels& kernels) {
+            Array out(dtype, routes.experts * kOutputs, kDepth);
+            kernels.int8_weight_gradient(&term, 1, signs.floats(), out.split(routes.experts).data(),
+                                         false, kThreads);
+            return Arrays{out};
+          });
+    }
+  }
+
+  // It has no result. This CPU must only be able to run it.
+  void multiply_at_peak() {
+    for (bool in_tiles : {false, true}) kernels_.multiply_at_peak(Dtype::i8, in_tiles);
   }
 
   const std::string name_;
