@@ -45,7 +45,12 @@ def describe() -> None:
 
 def plan(args: argparse.Namespace) -> None:
     config = MoEConfig(
-        args.hidden_size, args.expert_size, args.num_experts, args.top_k, precision=args.precision
+        args.hidden_size,
+        args.expert_size,
+        args.num_experts,
+        args.top_k,
+        precision=args.precision,
+        batch_invariant=args.batch_invariant,
     )
     checks.integer("--tokens", args.tokens)
     checks.number("--link-gbps", args.link_gbps)
@@ -72,6 +77,7 @@ def plan(args: argparse.Namespace) -> None:
             config.top_k,
             getattr(torch, args.dtype),
             config.precision,
+            config.batch_invariant,
         )
         traffic = cost.even_traffic(args.tokens, config.num_experts, config.top_k, ranks)
         chosen = [
@@ -109,6 +115,7 @@ def main() -> None:
     add("--device", choices=list(cost.MACHINES), default="accelerator", help="of each rank")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of tokens")
     add("--precision", choices=get_args(Precision), default="int8", help="of the experts")
+    add("--batch-invariant", action="store_true", help="a row returns for each route")
     args = parser.parse_args()
     try:
         plan(args) if args.command == "plan" else describe()

@@ -53,6 +53,14 @@ def matmul_options(precision: Precision, backend: Backend, rotate: bool) -> None
     flag("rotate", rotate)
 
 
+def batch_invariant(value: object, precision: object, name: str = "precision") -> None:
+    flag("batch_invariant", value)
+    if value and precision == "float":
+        raise ValueError(
+            f"batch_invariant needs the exact sums of 'int8' or 'int8_full', but {name} is 'float'"
+        )
+
+
 def row_counts(counts: list[int], rows: int) -> None:
     if min(counts) < 0 or sum(counts) > rows:
         raise ValueError(

@@ -52,6 +52,7 @@ class MoEConfig:
     rotate: bool = True
     recompute: bool = False
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         self._check_each_field()
@@ -74,6 +75,11 @@ class MoEConfig:
             )
         if self.shared_expert_gate and not self.shared_expert_size:
             raise ValueError("shared_expert_gate needs a shared_expert_size")
+        if self.batch_invariant and self.capacity_factor is not None:
+            raise ValueError(
+                "capacity_factor must be None under batch_invariant, since other tokens decide "
+                f"which routes it drops; got {self.capacity_factor}"
+            )
 
     def _check_each_field(self) -> None:
         for name in (
@@ -106,6 +112,7 @@ class MoEConfig:
             self.rotate,
             self.recompute,
             self.workspace_bytes,
+            self.batch_invariant,
         )
 
 
@@ -124,4 +131,5 @@ def options_of(config: MoEConfig) -> Options:
         config.rotate,
         config.recompute,
         config.workspace_bytes,
+        config.batch_invariant,
     )

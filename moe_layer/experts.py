@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from .autograd import invariant
 from .comm.transport import GroupTransport
 from .config import MoEConfig, options_of
 from .functional._moe import run_experts
@@ -148,7 +149,11 @@ class SharedExpert(_FeedForward):
         if self.gate is None:
             probs = x.new_ones(len(x), 1)
         else:
-            probs = nn.functional.linear(x, self.gate).to(sum_dtype(x.dtype)).sigmoid()
+            logits = nn.functional.linear(x, self.gate).to(sum_dtype(x.dtype))
+            probs = logits.sigmoid()
+            if self.config.batch_invariant:
+                logits = invariant.linear(logits, x, self.gate, None)
+                probs = invariant.scores(probs, logits, "sigmoid", False)
         return self._run(x, ids, probs)
 
     def _holder(self) -> Holder:

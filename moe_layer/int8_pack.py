@@ -122,6 +122,7 @@ class Int8Pack(nn.Module):
         if (
             torch.compiler.is_compiling()
             or holder.transport.size > 1
+            or holder.options.batch_invariant  # the short way sums by expert
             or any(type(tensor) is not Tensor for tensor in (x, expert_ids, probs))
             or (torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad))
             or torch.is_autocast_enabled("cpu")

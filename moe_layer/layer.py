@@ -74,7 +74,8 @@ class MoELayer(nn.Module):
             terms = [] if self.shared_expert is None else [self.shared_expert(x_TH, mask_T)]
             if counts.copy or counts.constant:
                 constants = None if self.constant_experts is None else self.constant_experts()
-                terms.append(counts.special_output(x_TH, expert_ids, probs, constants))
+                invariant = self.config.batch_invariant
+                terms.append(counts.special_output(x_TH, expert_ids, probs, constants, invariant))
             return sum(terms[1:], terms[0])
 
         has_unrouted = self.shared_expert is not None or counts.copy or counts.constant

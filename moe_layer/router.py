@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from . import selection
-from .autograd import operators
+from .autograd import invariant, operators
 from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import select, sum_dtype
+from .kernels.invariant import add_up
 from .pieces import overwriting, piece_of
 from .replay import replayed
 
@@ -153,14 +154,24 @@ class Router(nn.Module):
         rows, weights, backend = x_TH.to(dtype), self.weight[None], self.config.backend
         offsets = torch.arange(2, device=rows.device) * rows.shape[0]
         if torch.compiler.is_compiling():
-            return operators.grouped_matmul(
+            logits_TE = operators.grouped_matmul(
                 rows, weights, offsets, backend, sum_dtype(dtype), "float", False
             )
-        product = Product(select(backend, rows.device, dtype), sum_dtype(dtype))
-        return GroupedMatmul.apply(product, rows, offsets, weights)[0]
+        else:
+            product = Product(select(backend, rows.device, dtype), sum_dtype(dtype))
+            (logits_TE,) = GroupedMatmul.apply(product, rows, offsets, weights)
+        if self.config.batch_invariant:
+            return invariant.logits(logits_TE, rows, self.weight, backend)
+        return logits_TE
 
     def _scores(self, logits_TE: Tensor) -> Tensor:
-        return logits_TE.softmax(1) if self.config.score == "softmax" else logits_TE.sigmoid()
+        scores = logits_TE.softmax(1) if self.config.score == "softmax" else logits_TE.sigmoid()
+        return self._as_promised(scores, logits_TE, as_shares=False)
+
+    def _as_promised(self, scores: Tensor, logits: Tensor, as_shares: bool) -> Tensor:
+        if not self.config.batch_invariant:
+            return scores
+        return invariant.scores(scores, logits, self.config.score, as_shares)
 
     def _shares(self, logits: Tensor) -> Tensor:
         """Scores divided by their row's sum, safe from underflow."""
@@ -175,13 +186,25 @@ class Router(nn.Module):
             scores_TE += self.expert_bias
         if config.num_groups == 1:
             return selection.top_k(scores_TE, config.top_k)
+        if config.batch_invariant:
+            return selection.top_k(self._in_best_groups(scores_TE), config.top_k)
         return selection.top_k_in_groups(
             scores_TE, config.top_k, config.num_groups, config.top_groups
         )
 
+    def _in_best_groups(self, scores_TE: Tensor) -> Tensor:
+        """-inf outside the groups that `top_k_in_groups` takes, but for the order of their sums."""
+        config = self.config
+        grouped = scores_TE.unflatten(1, (config.num_groups, -1))
+        best = grouped.topk(max(1, config.top_k // config.top_groups), dim=2).values
+        groups = selection.top_k(add_up(best)[..., 0], config.top_groups)
+        taken = groups[:, None] == torch.arange(config.num_groups, device=groups.device)[:, None]
+        return grouped.where(taken.any(2, keepdim=True), -torch.inf).flatten(1)
+
     def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
         if self.config.renormalize:
-            probs_TK = self._shares(selection.pick(logits_TE, chosen_TK))
+            logits_TK = selection.pick(logits_TE, chosen_TK)
+            probs_TK = self._as_promised(self._shares(logits_TK), logits_TK, as_shares=True)
         else:
             probs_TK = selection.pick(self._scores(logits_TE), chosen_TK)
         return probs_TK if self.config.routing_scale == 1 else probs_TK * self.config.routing_scale

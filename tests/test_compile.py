@@ -212,6 +212,8 @@ class _Calls(TorchDispatchMode):
 def test_every_operator_passes_opcheck(monkeypatch):
     """With the arguments that a layer gives it when it is told that it is being compiled."""
     layers = [MoELayer(small_config(precision=p, **EVERYTHING)) for p in ("float", "int8")]
+    invariant = {"precision": "int8", "batch_invariant": True, "capacity_factor": None}
+    layers.append(MoELayer(small_config(**EVERYTHING | invariant)))
     moe_layer.freeze(layers[1])
     moe_layer.add_lora(layers[1], 2)
     with monkeypatch.context() as patch, _Calls() as calls:

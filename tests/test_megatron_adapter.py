@@ -19,7 +19,7 @@ from megatron_gpt import stock_spec
 from support import gpt
 from support.commands import ROOT
 from support.memory import Allocations
-from support.oracle import error
+from support.oracle import INT8_FULL_LIMIT, error
 from support.ranks import WireTap, on_ranks
 
 from moe_layer.integrations.megatron import settings, use_moe_layer
@@ -98,6 +98,64 @@ def test_weight_gradients_go_straight_into_main_grad_without_apex():
     once = torch.cat([weight.grad.flatten() for weight in plain.experts.parameters()])
     assert error(got, 2 * once) < 2**-8
     assert all(weight.grad is None for weight in weights)
+
+
+@on_ranks(2)
+def test_int8_full_adds_its_gradients_to_main_grad():
+    config, x = gpt.make_config(**gpt.start(ep=2)), torch.randn(32, 2, 32)
+
+    def gradients(precision):
+        layer = moe_layer(config, precision=precision)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(True), layer)
+        model.zero_grad_buffer()
+        for part in x.chunk(2):
+            model(part)[0].backward(part)
+        return torch.cat([weight.main_grad.flatten() for weight in layer.experts.parameters()])
+
+    got = gradients("int8_full")
+    assert error(got, gradients("float")) < INT8_FULL_LIMIT
+    assert error(got, gradients("int8")) > 5e-3
+
+
+@on_ranks(2)
+def test_batch_invariant_covers_the_logits_and_any_expert_group():
+    x = torch.randn(24, 1, 64)
+
+    def outputs(flag):
+        for ep, batch in ((1, 24), (2, 24), (1, 1)):
+            settings = gpt.start(ep=ep) | {"hidden_size": 64, "moe_router_topk": 4}
+            layer = moe_layer(gpt.make_config(**settings), precision="int8", batch_invariant=flag)
+            for index, expert in zip(
+                layer.local_expert_indices, layer.experts.local_experts, strict=True
+            ):
+                torch.manual_seed(index)
+                for weight in expert.parameters():
+                    torch.nn.init.normal_(weight, std=0.1)
+            y = torch.cat([layer(part)[0] for part in x.split(batch)])
+            yield y.detach(), *torch.autograd.grad(y, layer.router.weight, x)
+
+    (wanted, gradient), *others = outputs(True)
+    (usual, usual_gradient), *usual_others = outputs(False)
+    assert all(torch.equal(y, wanted) for y, _ in others)
+    assert not any(torch.equal(y, usual) for y, _ in usual_others)
+    assert max(error(wanted, usual), error(gradient, usual_gradient)) < 2**-8
+
+
+@on_ranks(1)
+def test_batch_invariant_refuses_what_would_break_it():
+    layout, options = gpt.start(), {"precision": "int8", "batch_invariant": True}
+    for name, value in [
+        ("moe_expert_capacity_factor", 1.0),
+        ("moe_input_jitter_eps", 0.1),
+        ("moe_router_load_balancing_type", "sinkhorn"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}=.*batch_invariant rules it out"):
+            moe_layer(gpt.make_config(**layout, **{name: value}), **options)
+    with pytest.raises(ValueError, match="the precision of layer 1 is 'float'"):
+        moe_layer(gpt.make_config(**layout, first_last_layers_bf16=True), **options)
+    config = gpt.make_config(**layout)
+    config.batch_invariant_mode = True
+    assert "gating" not in vars(moe_layer(config, **options).router)
 
 
 @on_ranks(1)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from support.memory import kept_bytes
-from support.oracle import FP32_LIMIT, INT8_LIMIT, assert_within, error
+from support.oracle import FP32_LIMIT, INT8_FULL_LIMIT, INT8_LIMIT, assert_within, error
 from support.tiny_models import MODELS, experts_of, model_results, tiny_model, tokens
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -38,6 +38,31 @@ def test_int8_experts_match_eager_on_the_same_routing(name, dtype):
     ours = experts_of(tiny_model(name, "moe_layer"))[0].to(dtype)
     eager = experts_of(tiny_model(name))[0].to(dtype).double()
     assert_within(results(ours, dtype), results(eager, torch.float64), INT8_LIMIT)
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "GptOss"])
+def test_int8_full_rounds_backward_too(name):
+    got, int8, wanted = (
+        results(experts_of(tiny_model(name, implementation))[0])
+        for implementation in ("moe_layer_int8_full", "moe_layer", "eager")
+    )
+    assert_within(got, wanted, INT8_FULL_LIMIT)
+    assert torch.equal(got["y"], int8["y"])
+    assert error(got["down_proj"], int8["down_proj"]) > 5e-3
+
+
+def test_batch_invariant_experts_sum_in_k_order_or_are_refused():
+    register_experts("invariant", batch_invariant=True)
+    x, (probs, ids) = torch.randn(9, 32).bfloat16(), torch.rand(9, 4).topk(3)
+    for name in ("invariant", "moe_layer"):
+        experts = custom_experts(name).bfloat16()
+        moe_layer.freeze(experts)
+        routes = sum(experts(x, ids[:, [k]], probs[:, [k]]).float() for k in range(3))
+        assert torch.equal(experts(x, ids, probs), routes.bfloat16()) == (name == "invariant")
+    with pytest.raises(ValueError, match="batch_invariant cannot hold for Experts"):
+        custom_experts("invariant", own_gate=True)(x, ids, probs)
+    with pytest.raises(ValueError, match="but precision is 'float'"):
+        register_experts("mine", precision="float", batch_invariant=True)
 
 
 @pytest.mark.parametrize("name", MODELS)

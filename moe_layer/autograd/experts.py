@@ -7,8 +7,10 @@ A *batch* is this rank's own tokens or one wave of received ones; its routes go 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -19,12 +21,14 @@ from ..kernels import (
     Routes,
     Rows,
     Weights,
+    sum_dtype,
 )
 from .recipe import Recipe
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights
 
 _Terms = dict[str, OuterProduct]  # of the weight gradients, by name
+_Products = list[tuple[Rows, Weights]]
 
 
 class Part(NamedTuple):
@@ -76,22 +80,52 @@ class ExpertsForward:
 
     def add(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], sums: Tensor) -> list[Part]:
         """Adds the routes' outputs to their tokens' sums. Returns what backward needs of them."""
-        recipe, kernels, weights = self._recipe, self._recipe.kernels, self._weights
-        keeps_z = self._keeps and not recipe.recompute
-        kept = []
+        recipe, kernels, kept = self._recipe, self._recipe.kernels, []
+        if recipe.batch_invariant and len(parts) > 1:
+            self.pack()
         for routes in parts:
             with record_function("moe_layer: forward experts"):
-                probs = routes.pick(probs_TK)
-                hidden, z = recipe.first_layer(x, weights, routes, probs, keeps_z)
-                kernels.matmul_sum(hidden, weights.down, routes, sums)
-                if weights.down_a is not None and weights.down_b is not None:
-                    low = recipe.narrow(hidden, weights.down_a, routes.offsets)
-                    kernels.matmul_sum(low, weights.down_b, routes, sums)
-                if weights.down_bias is not None:
-                    kernels.matmul_sum(probs[:, None], weights.down_bias[:, :, None], routes, sums)
-            if self._keeps:
-                kept.append(Part(routes, probs, z))
+                part, products = self._first_layer(x, probs_TK, routes)
+                if recipe.batch_invariant:
+                    kernels.sum_rows(self._outputs(products, routes), routes.slots, None, sums)
+                else:
+                    for rows, weights in products:
+                        kernels.matmul_sum(rows, weights, routes, sums)
+            kept += [part] * self._keeps
         return kept
+
+    def put(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], out: Tensor) -> list[Part]:
+        """`add` without the sum: `out` gets a row for each route, by token and then by k."""
+        if not parts:
+            return []
+        kept, all_places = [], torch.cat([routes.order for routes in parts]).argsort().argsort()
+        for routes, places in zip(parts, all_places.split([*map(len, parts)]), strict=True):
+            with record_function("moe_layer: forward experts"):
+                part, products = self._first_layer(x, probs_TK, routes)
+                out.index_copy_(0, places, self._outputs(products, routes))
+            kept += [part] * self._keeps
+        return kept
+
+    def _first_layer(self, x: Rows, probs_TK: Tensor, routes: Routes) -> tuple[Part, _Products]:
+        """What backward needs, and the products whose sum is the routes' outputs."""
+        recipe, weights, probs = self._recipe, self._weights, routes.pick(probs_TK)
+        keeps_z = self._keeps and not recipe.recompute
+        hidden, z = recipe.first_layer(x, weights, routes, probs, keeps_z)
+        products: _Products = [(hidden, weights.down)]
+        if weights.down_a is not None and weights.down_b is not None:
+            products.append(
+                (recipe.low_rank(hidden, weights.down_a, routes.offsets), weights.down_b)
+            )
+        if weights.down_bias is not None:
+            products.append((probs[:, None], weights.down_bias[:, :, None]))
+        return Part(routes, probs, z), products
+
+    def _outputs(self, products: _Products, routes: Routes) -> Tensor:
+        """Each route's, rounded as for the wire whether it will travel or not."""
+        kernels, dtype = self._recipe.kernels, self._recipe.dtype
+        wide = dtype if len(products) == 1 else sum_dtype(dtype)
+        terms = (kernels.matmul(*product, routes.offsets, wide) for product in products)
+        return reduce(Tensor.add_, terms).to(dtype)
 
 
 class _Gradient(NamedTuple):

@@ -1,153 +1,21 @@
 """The whole expert computation as one split operator: the experts' work under a schedule."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..comm import ascend, cost, schedules
-from ..comm.header import Settings, sharing_faults
-from ..comm.plan import Needs, Traffic, Wave, agree
+from ..comm import cost
+from ..comm.per_route import PerRouteTrip
+from ..comm.plan import Needs
 from ..comm.round_trip import RoundTrip
-from ..comm.transport import Transport
 from ..comm.wire import Field
-from ..kernels import Int8Rows, Matrices, PackedWeights, Routes, Rows, Weights, sum_dtype
+from ..kernels import Int8Rows, Matrices, Routes, Rows, sum_dtype
+from .call import Call, Trip
 from .experts import Batch, ExpertsBackward, ExpertsForward
-from .recipe import Recipe
-from .sizes import sizes_of
 from .split import Tensors, without_autocast
 from .weight_gradients import WeightGradients
 from .weights import ExpertWeights, GradientBuffers, Layout
-
-Trip = RoundTrip | ascend.RouteTrip
-
-
-@dataclass(frozen=True)
-class Call:
-    """What forward and backward of one call share. It holds no large tensor."""
-
-    transport: Transport
-    recipe: Recipe
-    strategy: str
-    waves: Sequence[Wave]
-    fingerprints: tuple[int, ...]
-    needs: Needs  # of any rank
-    trained: tuple[str, ...]  # this rank's weights that need gradients
-    max_part_rows: int | None
-    max_deferred_bytes: int | None
-    # The device's own, in place of `waves`. It delivers a sorted row for each route.
-    exchange: ascend.Exchange | None = None
-
-    @property
-    def has_own_batch(self) -> bool:
-        """Under `alltoall`, a rank's own tokens are part of the one wave."""
-        return self.exchange is None and (not self.waves or self.strategy != "alltoall")
-
-    def wave_tables(self, top_k: int) -> list[tuple[int, int]]:
-        """The shape of each wave's table of routes."""
-        if self.exchange is not None:
-            return [(height, 1) for height in self.exchange.plan.heights]
-        return [(sum(wave.receive_counts), top_k) for wave in self.waves]
-
-    def sort(self, expert_ids: Tensor, local_experts: int) -> Routes:
-        """The routes to this rank's experts."""
-        first = self.transport.rank * local_experts
-        # Across ranks most slots are for other ranks' experts, and the host reads counts anyway.
-        spare = self.transport.size == 1 and self.recipe.kernels.takes_spare_rows
-        return Routes.sort(expert_ids - first if first else expert_ids, local_experts, spare)
-
-    def rows_of(self, values: Tensor, scales: Tensor | None = None) -> Rows:
-        """From their columns on the wire."""
-        return values if scales is None else Int8Rows(values, scales[:, 0], self.recipe.rotate)
-
-    def on(self, trip: Trip, first_weights: Weights) -> "Call":
-        """With the kernels for the rows that a trip delivers."""
-        if isinstance(trip, RoundTrip):
-            return self
-        return replace(self, recipe=replace(self.recipe, kernels=trip.kernels(first_weights)))
-
-    def run(self, trip: Trip, work: schedules.Work) -> None:
-        if self.exchange is not None:
-            schedules.in_turn(trip, work)
-        else:
-            (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
-
-
-def _ascend_candidate(
-    transport: Transport,
-    recipe: Recipe,
-    strategy: schedules.Strategy,
-    expert_ids: Tensor,
-    weights: ExpertWeights,
-) -> ascend.Candidate | None:
-    experts, z_size, hidden_size = weights.gate_up.shape
-    top_k = expert_ids.shape[1]
-    shape = ascend.Shape(
-        transport.size, experts, top_k, hidden_size, z_size, recipe.dtype, recipe.int8
-    )
-    packed = any(isinstance(weight, PackedWeights) for weight in weights)
-    plain = not packed and weights.down_bias is None and weights.down_a is None
-    return ascend.Candidate.of(transport, recipe.kernels, strategy, shape, expert_ids, plain)
-
-
-def plan_call(
-    transport: Transport,
-    recipe: Recipe,
-    strategy: schedules.Strategy,
-    workspace_bytes: int,
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    weights: ExpertWeights,
-    settings: Settings,
-) -> Call:
-    """Agrees with the other ranks on who gets what, and on a schedule."""
-    trained = weights.trained
-    needs = Needs.of(x, probs, weights=bool(trained))
-    local_experts, hidden_size, expert_size = weights.down.shape
-    candidate = None
-    if transport.size > 1:
-        with sharing_faults(transport):
-            candidate = _ascend_candidate(transport, recipe, strategy, expert_ids, weights)
-            offer = candidate is not None and candidate.offer()
-        settings = {**settings, **candidate.settings} if candidate else settings
-        plan = agree(transport, expert_ids, local_experts, needs, settings, offer)
-        needs, traffic, fingerprints = plan.needs, plan.traffic, plan.fingerprints
-    else:
-        routes = expert_ids.numel()
-        needs = needs if torch.is_grad_enabled() else Needs.NOTHING
-        plan, traffic, fingerprints = None, Traffic(1, routes, routes, 0, 0, routes), ()
-
-    sizes = sizes_of(
-        hidden_size,
-        expert_size,
-        recipe.activation.projections,
-        local_experts,
-        expert_ids.shape[1],
-        recipe.dtype,
-        recipe.precision,
-    )
-    machine = cost.machine_for(x.device.type)
-    if candidate is not None and plan is not None:
-        # There, every route travels as a copy of its own.
-        unshared = traffic._replace(most_copies=traffic.most_routes)
-        fits = cost.unbounded_bytes(sizes, unshared) <= workspace_bytes
-        if exchange := candidate.exchange(plan, fits):
-            common = transport, recipe, strategy, (), fingerprints, needs, trained
-            return Call(*common, None, None, exchange)
-    never_blocks = candidate is not None and plan is not None and ascend.prefers_overlap(plan)
-    choice, _ = cost.choose(strategy, sizes, traffic, machine, workspace_bytes, never_blocks)
-    waves: Sequence[Wave] = ()
-    if plan is not None:
-        blocking = choice.strategy == "alltoall"
-        waves = [plan.everything] if blocking else plan.remote_waves(choice.waves)
-    share = cost.workspace_share(workspace_bytes) if choice.strategy == "fused" else None
-    part_rows = None if share is None else max(1, share // sizes.transient_per_route)
-    return Call(
-        transport, recipe, choice.strategy, waves, fingerprints, needs, trained, part_rows, share
-    )
 
 
 def forward_alone(
@@ -155,7 +23,7 @@ def forward_alone(
 ) -> tuple[Tensor, Batch]:
     """One rank's forward pass outside autograd, which at small batches would take as long again."""
     recipe, y = call.recipe, x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
-    parts = call.sort(expert_ids, len(weights.down)).split(call.max_part_rows)
+    parts = call.parts_alone(expert_ids, len(weights.down))
     with without_autocast(x):
         rows = recipe.tokens_operand(x)
         kept = ExpertsForward(recipe, weights, keeps).add(rows, probs, parts, y)
@@ -180,9 +48,11 @@ class _Forward:
         self._keeps_x = bool(call.needs) and call.recipe.reads_x(call.trained)
         self._early: list[Routes] = []
         self._late: list[Routes] = []
-        if call.has_own_batch:
+        if call.has_own_batch and not call.waves:
+            self._late = call.parts_alone(expert_ids, self._local_experts)
+        elif call.has_own_batch:
             own = call.sort(expert_ids, self._local_experts)
-            cut = int(len(own) * cost.EARLY_SHARE) if call.waves else 0
+            cut = int(len(own) * cost.EARLY_SHARE)
             self._early = own.between(0, cut).split(call.max_part_rows) if cut else []
             self._late = (own.between(cut, len(own)) if cut else own).split(call.max_part_rows)
         self.batches = [Batch(x if self._keeps_x and call.has_own_batch else None)]
@@ -200,10 +70,15 @@ class _Forward:
         else:
             routes = call.exchange.plan.routes(wave)
         probs, *payload = columns
-        x, sums = call.rows_of(*payload), self._y.new_zeros(payload[0].shape)
-        parts = self._experts.add(x, probs, routes.split(call.max_part_rows), sums)
-        self.batches.append(Batch(x if self._keeps_x else None, parts))
-        return [sums]
+        x, parts = call.rows_of(*payload), routes.split(call.max_part_rows)
+        if call.recipe.batch_invariant:
+            answers = self._y.new_empty(len(routes), self._y.shape[1], dtype=call.recipe.dtype)
+            kept = self._experts.put(x, probs, parts, answers)
+        else:
+            answers = self._y.new_zeros(payload[0].shape)
+            kept = self._experts.add(x, probs, parts, answers)
+        self.batches.append(Batch(x if self._keeps_x else None, kept))
+        return [answers]
 
     def after(self) -> None:
         self.batches[0].parts += self._experts.add(self._x, self._probs, self._late, self._y)
@@ -276,7 +151,8 @@ class MoeOperator:
             fields = [
                 Field(call.recipe.dtype if s is row_sums else s.dtype, s.shape[1]) for s in sums
             ]
-            self._trip = RoundTrip(
+            per_route = call.recipe.batch_invariant and routing is not None
+            self._trip = (PerRouteTrip if per_route else RoundTrip)(
                 call.transport, call.recipe.kernels, call.waves, direction, columns, fields, sums
             )
         self._trip.send(0)

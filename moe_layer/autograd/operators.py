@@ -14,9 +14,10 @@ from torch import Tensor
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..kernels import Activation, Int8Rows, Kernels, PackedWeights, select
+from .call import Call, plan_call
 from .experts import Batch, ExpertsBackward, Part
 from .grouped_matmul import Product
-from .moe import Call, forward_alone, plan_call
+from .moe import forward_alone
 from .recipe import Recipe, z_dtype
 from .split import without_autocast
 from .weight_gradients import WeightGradients
@@ -141,9 +142,11 @@ class Settings(NamedTuple):
     precision: Any
     rotate: bool
     recompute: bool
+    batch_invariant: bool
     local_experts: int
     expert_size: int
     layout: str  # of the packs, if there are any
+    packed_dtype: Any  # of the weights that they were made from
     keeps: bool  # what backward needs
 
     @property
@@ -159,26 +162,26 @@ _EXPERTS = (
     + "Tensor? gate_up_values, Tensor? gate_up_scales, Tensor? gate_up_fresh, "
     "Tensor? down_values, Tensor? down_scales, Tensor? down_fresh, "
     "str backend, str strategy, SymInt workspace_bytes, str curve, bool gated, float? clamp, "
-    "float offset, str precision, bool rotate, bool recompute, SymInt local_experts, "
-    "SymInt expert_size, str layout, bool keeps"
+    "float offset, str precision, bool rotate, bool recompute, bool batch_invariant, "
+    "SymInt local_experts, SymInt expert_size, str layout, ScalarType packed_dtype, bool keeps"
 )
 
 
 def run_experts(
     x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, *recipe: Any
 ) -> Tensor:
-    """`recipe` is the `Settings` up to `recompute`."""
+    """`recipe` is the `Settings` up to `batch_invariant`."""
     floats: list[Any] = list(weights)
     packs: list[Tensor | None] = [None] * _PACKS
-    layout = ""
+    layout, dtype = "", x.dtype
     for index, pack in enumerate(weights[:2]):
         if isinstance(pack, PackedWeights):
-            floats[index], layout = pack.source, pack.layout
+            floats[index], layout, dtype = pack.source, pack.layout, pack.dtype
             packs[3 * index : 3 * index + 3] = pack.values, pack.scales, pack.fresh
     experts_count, _, expert_size = weights.down.shape
     needed = x.requires_grad or probs.requires_grad or len(weights.trained) > 0
     keeps = needed and torch.is_grad_enabled()
-    settings = *recipe, experts_count, expert_size, layout, keeps
+    settings = *recipe, experts_count, expert_size, layout, dtype, keeps
     return experts(x, expert_ids, probs, *floats, *packs, *settings)[0]
 
 
@@ -201,10 +204,12 @@ def _prepare(
                 continue
             shape, gated = torch.Size([s.local_experts, *size]), s.gated and index == 0
             floats[index] = PackedWeights(
-                values, scales, shape, x.dtype, s.layout, s.rotate, gated, floats[index]
+                values, scales, shape, s.packed_dtype, s.layout, s.rotate, gated, floats[index]
             )
     weights = ExpertWeights(*floats)
-    recipe = Recipe(kernels, x.dtype, activation, s.precision, s.rotate, s.recompute)
+    recipe = Recipe(
+        kernels, x.dtype, activation, s.precision, s.rotate, s.recompute, s.batch_invariant
+    )
     alone = GroupTransport(None, "moe")
     call = plan_call(
         alone, recipe, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
@@ -271,7 +276,7 @@ def experts_backward(
     recipe, named = call.recipe, zip(weights._asdict().items(), wanted[2:], strict=True)
     trained = {name: weight for (name, weight), wants in named if wants}
     batch = Batch(Int8Rows(values, scales, recipe.rotate) if recipe.int8 else x)
-    for routes in call.sort(expert_ids, len(weights.down)).split(call.max_part_rows):
+    for routes in call.parts_alone(expert_ids, len(weights.down)):
         own_z, z = z[: len(routes)], z[len(routes) :]
         batch.parts.append(Part(routes, routes.pick(probs), None if recipe.recompute else own_z))
 

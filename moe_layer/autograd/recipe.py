@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Activation, Kernels, Precision, Routes, Rows, Weights, sum_dtype
+from ..kernels.invariant import InvariantActivation
 from .weights import ExpertWeights
 
 
@@ -29,6 +30,7 @@ class Recipe:
     precision: Precision
     rotate: bool
     recompute: bool
+    batch_invariant: bool = False
 
     @property
     def int8(self) -> bool:
@@ -61,15 +63,25 @@ class Recipe:
         """[R, r]: rows times a factor of an adapter, or any other matrix of few outputs."""
         return self.kernels.matmul(rows, factor, offsets, sum_dtype(self.dtype), gather)
 
+    def low_rank(
+        self, rows: Rows, a: Weights, offsets: Tensor, gather: Tensor | None = None
+    ) -> Rows:
+        """Forward's operand for an adapter's B. Only in int8 is its sum the same in every batch."""
+        low = self.narrow(rows, a, offsets, gather)
+        return self.tokens_operand(low) if self.batch_invariant else low
+
     def first_layer(
         self, x: Rows, weights: ExpertWeights, routes: Routes, probs: Tensor, keeps_z: bool
     ) -> tuple[Rows, Tensor | None]:
         """p a, and z."""
         term = None
         if weights.gate_up_a is not None and weights.gate_up_b is not None:
-            low = self.narrow(x, weights.gate_up_a, routes.offsets, routes.tokens)
+            low = self.low_rank(x, weights.gate_up_a, routes.offsets, routes.tokens)
             term = self.kernels.matmul(low, weights.gate_up_b, routes.offsets, self.dtype)
         kept_as = z_dtype(self.dtype, self.int8) if keeps_z else None
+        activation = self.activation
+        if self.batch_invariant:
+            activation = InvariantActivation(**vars(activation))
         return self.kernels.gate_up(
-            x, weights.gate_up, weights.gate_up_bias, routes, probs, self.activation, kept_as, term
+            x, weights.gate_up, weights.gate_up_bias, routes, probs, activation, kept_as, term
         )

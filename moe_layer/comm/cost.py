@@ -53,6 +53,8 @@ class Sizes(NamedTuple):
     transient_per_copy: int
     transient_per_route: int
     kept_per_route: int
+    # Whether forward's answers have a row for each route. A rank's own routes then go in the waves.
+    per_route: bool = False
 
 
 class Choice(NamedTuple):
@@ -133,9 +135,21 @@ def even_traffic(tokens: int, num_experts: int, top_k: int, ranks: int) -> Traff
     )
 
 
+def _leg_bytes(sizes: Sizes, traffic: Traffic) -> list[float]:
+    copies = traffic.remote_copies
+    answers = traffic.routes - traffic.own_routes if sizes.per_route else copies
+    rows = copies, answers, copies, copies
+    return [size * count for size, count in zip(sizes.legs, rows, strict=True)]
+
+
+def _most_rows(sizes: Sizes, traffic: Traffic) -> int:
+    """That a rank has on one leg."""
+    return max(traffic.most_copies, traffic.most_routes if sizes.per_route else 0)
+
+
 def wire_bytes(sizes: Sizes, traffic: Traffic) -> float:
     """Sent by one rank in one step."""
-    return sum(sizes.legs) * traffic.remote_copies
+    return sum(_leg_bytes(sizes, traffic))
 
 
 def estimate(
@@ -152,7 +166,7 @@ def estimate(
     if choice.strategy == "alltoall":
         passes = (0.0, forward + reading + wave, 0.0), (0.0, backward + reading + wave, backward)
     else:
-        own = traffic.own_routes / traffic.routes if traffic.routes else 0.0
+        own = traffic.own_routes / traffic.routes if traffic.routes and not sizes.per_route else 0.0
         own_start = reading + wave if own else 0.0
         remote = (1 - own) / choice.waves
         # Int8 weights are packed once, up front, and are cheap to read from then on.
@@ -167,7 +181,7 @@ def estimate(
             ),
             (early_back + backward * own, backward * remote + again_back + wave, backward),
         )
-    legs = [size * traffic.remote_copies / link for size in sizes.legs]
+    legs = [size / link for size in _leg_bytes(sizes, traffic)]
     total = waited = 0.0
     for work, seconds in zip(passes, (legs[:2], legs[2:]), strict=True):
         paper = _PaperPass(choice.waves, work, seconds)
@@ -181,7 +195,7 @@ def estimate(
 def unbounded_bytes(sizes: Sizes, traffic: Traffic) -> int:
     """The transient memory of the busiest rank under `alltoall` or `mc2`, at most."""
     return (
-        sizes.transient_per_copy * traffic.most_copies
+        sizes.transient_per_copy * _most_rows(sizes, traffic)
         + sizes.transient_per_route * traffic.most_routes
     )
 
@@ -215,7 +229,8 @@ def choose(
         choice, reason = Choice("mc2"), "this device trains with an asynchronous all-to-all"
     if choice.strategy == "fused":
         copies_per_wave = max(1, workspace_share(workspace_bytes) // sizes.transient_per_copy)
-        choice = Choice("fused", max(choice.waves, -(-traffic.most_copies // copies_per_wave)))
+        fewest = -(-_most_rows(sizes, traffic) // copies_per_wave)
+        choice = Choice("fused", max(choice.waves, fewest))
     _log.debug("strategy %s: %s, because %s", strategy, choice, reason)
     return choice, reason
 

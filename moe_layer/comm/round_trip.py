@@ -37,7 +37,7 @@ class RoundTrip:
         self._fields, self._answer_fields = wire.fields_of(columns), answer_fields
         self._packed = wire.pack(columns, self._fields) if waves else None
         self._arriving: dict[int, Handle[Tensor]] = {}
-        self._returning: deque[tuple[Wave, Handle[Tensor]]] = deque()
+        self._returning: deque[tuple[int, Handle[Tensor]]] = deque()
 
     def send(self, wave: int) -> None:
         if self._packed is not None and wave < self.waves:
@@ -52,18 +52,25 @@ class RoundTrip:
 
     def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
         if self._answer_fields:
-            plan = self._plans[wave]
             rows = wire.pack(answers, self._answer_fields)
             handle = self._transport.all_to_all(
-                rows, plan.receive_counts, plan.send_counts, f"{self._direction} combine"
+                rows, *self._counts_back(wave), f"{self._direction} combine"
             )
-            self._returning.append((plan, handle))
+            self._returning.append((wave, handle))
 
     def collect(self, leave: int = 0) -> None:
         while len(self._returning) > leave:
-            plan, handle = self._returning.popleft()
+            wave, handle = self._returning.popleft()
             answers = wire.unpack(handle.wait(), self._answer_fields)
             with record_function(f"moe_layer: {self._direction} sum of answers"):
-                slots = plan.copies.slots
+                tokens, slots = self._places(wave)
                 for answer, sums in zip(answers, self.sums, strict=True):
-                    self._kernels.sum_rows(answer, slots, None, sums)
+                    self._kernels.sum_rows(answer, slots, None, sums[tokens])
+
+    def _counts_back(self, wave: int) -> tuple[list[int], list[int]]:
+        """The answers that go to each rank, and that come from each."""
+        return self._plans[wave].receive_counts, self._plans[wave].send_counts
+
+    def _places(self, wave: int) -> tuple[slice, Tensor]:
+        """The tokens that a wave answers, and for each the rows to add up, or -1."""
+        return slice(None), self._plans[wave].copies.slots

@@ -6,8 +6,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
-from ..autograd import operators, split
-from ..autograd.moe import MoeOperator, forward_alone, plan_call
+from ..autograd import invariant, operators, split
+from ..autograd.call import plan_call
+from ..autograd.moe import MoeOperator, forward_alone
 from ..autograd.recipe import Recipe
 from ..autograd.weights import ExpertWeights, GradientBuffers
 from ..comm.header import sharing_faults
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     rotate: bool = True
     recompute: bool = False
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
+    batch_invariant: bool = False
 
 
 def moe(
@@ -49,6 +51,7 @@ def moe(
     rotate: bool = True,
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    batch_invariant: bool = False,
     shared: Callable[[], Tensor] | None = None,
     name: str = "moe",
 ) -> Tensor:
@@ -72,16 +75,17 @@ def moe(
         rotate: spreads outliers before rounding to int8. False gives plain W8A8.
         recompute: repeats the first matmul in backward, instead of keeping its result.
         workspace_bytes: bounds the transient memory of "fused" and "auto".
+        batch_invariant: gives a token's output the same bits in any batch, at any group size,
+            thread count and strategy. It needs an int8 precision, and returns a row per route.
         shared: returns a [T, H] term to add. It is called while the answers travel.
         name: begins the messages of errors that involve other ranks.
     """
     transport = GroupTransport(group, name)
+    rest = rotate, recompute, workspace_bytes, batch_invariant
     with sharing_faults(transport):
-        check_options(
-            precision, strategy, backend, activation, clamp, rotate, recompute, workspace_bytes
-        )
+        check_options(precision, strategy, backend, activation, clamp, *rest)
     function = Activation.named(activation, clamp)
-    options = Options(precision, strategy, backend, function, rotate, recompute, workspace_bytes)
+    options = Options(precision, strategy, backend, function, *rest)
     weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
     return run_experts(transport, options, x, expert_ids, probs, weights, shared)
 
@@ -99,12 +103,12 @@ def run_experts(
     """`moe`, for modules and integrations, whose weights may be separate, packed or adapted."""
     if transport.size > 1 or buffers is not None or not torch.compiler.is_compiling():
         return _run_eagerly(transport, options, x, expert_ids, probs, weights, shared, buffers)
-    precision, strategy, backend, act, rotate, recompute, workspace_bytes = options
+    precision, strategy, backend, act, rotate, recompute, workspace_bytes, batch_invariant = options
     x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
     activation = act.curve, act.gated, act.clamp, act.offset
     recipe = backend, strategy, workspace_bytes, *activation, precision, rotate, recompute
-    y = operators.run_experts(x, expert_ids, probs, weights, *recipe)
-    return y if shared is None else y + _shared_term(shared, sizes, y.dtype)
+    y = operators.run_experts(x, expert_ids, probs, weights, *recipe, batch_invariant)
+    return y if shared is None else y + _shared_term(shared, sizes, y.dtype, batch_invariant)
 
 
 @eager_only
@@ -118,7 +122,7 @@ def _run_eagerly(
     shared: Callable[[], Tensor] | None,
     buffers: GradientBuffers | None,
 ) -> Tensor:
-    precision, strategy, backend, activation, rotate, recompute, workspace_bytes = options
+    precision, strategy, backend, activation, rotate, recompute, workspace_bytes, _ = options
     with sharing_faults(transport):
         x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
         dtype = x.dtype
@@ -126,7 +130,9 @@ def _run_eagerly(
         on_device = transport.size == 1 and kernels.takes_spare_rows
         num_experts = sizes["local_experts"] * transport.size
         checks.ids_in_range("expert_ids", expert_ids, num_experts, on_device)
-        recipe = Recipe(kernels, dtype, activation, precision, rotate, recompute)
+        recipe = Recipe(
+            kernels, dtype, activation, precision, rotate, recompute, options.batch_invariant
+        )
 
     settings = {
         "operator": "moe",
@@ -141,7 +147,10 @@ def _run_eagerly(
         "clamp": activation.clamp and float(activation.clamp),
         "gate_up_bias": weights.gate_up_bias is not None,
         "down_bias": weights.down_bias is not None,
+        "batch_invariant": options.batch_invariant,
     }
+    if options.batch_invariant:
+        settings["backend"] = kernels.description  # each rounds its activations in its own way
     call = plan_call(
         transport, recipe, strategy, workspace_bytes, x, expert_ids, probs, weights, settings
     )
@@ -157,10 +166,12 @@ def _run_eagerly(
     return handle.wait()[1] + term
 
 
-def _shared_term(shared: Callable[[], Tensor], sizes: dict[str, int], dtype: torch.dtype) -> Tensor:
+def _shared_term(
+    shared: Callable[[], Tensor], sizes: dict[str, int], dtype: torch.dtype, opaque: bool = False
+) -> Tensor:
     term = shared()
     checks.Tensors(**sizes)("the result of shared", term, "tokens hidden_size")
-    return term.to(dtype)
+    return invariant.cast(term.to(dtype), term) if opaque else term.to(dtype)
 
 
 def check_options(
@@ -172,6 +183,7 @@ def check_options(
     rotate: bool,
     recompute: bool,
     workspace_bytes: int,
+    batch_invariant: bool,
 ) -> None:
     checks.matmul_options(precision, backend, rotate)
     checks.choice("strategy", strategy, Strategy)
@@ -180,6 +192,7 @@ def check_options(
         checks.number("clamp", clamp)
     checks.flag("recompute", recompute)
     checks.integer("workspace_bytes", workspace_bytes)
+    checks.batch_invariant(batch_invariant, precision)
 
 
 def _checked(

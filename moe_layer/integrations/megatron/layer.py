@@ -18,13 +18,14 @@ from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...functional._moe import Options, run_experts
 from ...kernels import Backend, Precision
-from . import parameters, settings
+from . import gating, parameters, settings
 
 
 class Choices(NamedTuple):
     precision: Precision | Callable[[int], Precision]
     strategy: Strategy
     backend: Backend
+    batch_invariant: bool
 
 
 class Routing(NamedTuple):
@@ -39,7 +40,7 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
     def __init__(
         self, config: TransformerConfig, choices: Choices, pg_collection: Any = None, **stock: Any
     ) -> None:
-        settings.refuse_unsupported(config)
+        settings.refuse_unsupported(config, choices.batch_invariant)
         groups = pg_collection or get_default_pg_collection()
         with _without_optional_libraries(config):
             super().__init__(config, pg_collection=groups, **stock)
@@ -48,6 +49,8 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             raise ValueError("moe_layer needs a rank order with tp before ep")
         unlike_dense = groups.ep.size() > 1 or self._slices != groups.tp.size()
         parameters.take_over(self.experts, unlike_dense)
+        if choices.batch_invariant and not config.batch_invariant_mode:
+            gating.make_invariant(self.router)
         self._choices, self._transport = choices, GroupTransport(groups.tp_ep, "MoE layer")
         self._choose_options(self.layer_number or 1)
 
@@ -57,12 +60,16 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         self._choose_options(layer_number)
 
     def _choose_options(self, layer_number: int) -> None:
-        precision, strategy, backend = self._choices
+        precision, strategy, backend, batch_invariant = self._choices
         precision = precision(layer_number) if callable(precision) else precision
         checks.choice(f"the precision of layer {layer_number}", precision, Precision)
         if settings.keeps_full_precision(self.config, layer_number):
             precision = "float"
-        self._options = Options(precision, strategy, backend, settings.activation_of(self.config))
+        checks.batch_invariant(batch_invariant, precision, f"the precision of layer {layer_number}")
+        activation = settings.activation_of(self.config)
+        self._options = Options(
+            precision, strategy, backend, activation, batch_invariant=batch_invariant
+        )
 
     def extra_repr(self) -> str:
         return f"precision={self._options.precision}, strategy={self._options.strategy}"
@@ -79,6 +86,8 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             order = probs_TE.detach().abs().masked_fill_(~routing_map, -1)
             ids = order.topk(self.config.moe_router_topk, sorted=False).indices
             ids = ids.where(routing_map.gather(1, ids), -1)
+        if self._options.batch_invariant:
+            ids = ids.sort(dim=1).values  # they set the order of the sum, and topk promises none
         return hidden_states, self._sliced(Routing(ids, probs_TE.gather(1, ids.clamp(min=0))))
 
     def _sliced(self, routing: Routing) -> Routing:

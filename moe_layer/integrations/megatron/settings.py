@@ -58,12 +58,20 @@ REFUSED = {
     "delay_wgrad_compute": _OWN_OVERLAP,
     "cuda_graph_impl": "the layer reads its token counts on the host",
     "cpu_offloading": "the experts' activations are not offloaded",
-    "batch_invariant_mode": "the order of a token's sum can depend on its batch",
+    "batch_invariant_mode": "it needs use_moe_layer's batch_invariant=True",
     "activation_func_tanh_clamp_scale": _NO_KERNEL,
     "activation_func_tanh_clamp_scale_linear": _NO_KERNEL,
     "use_transformer_engine_op_fuser": "the experts do not run on Transformer Engine",
     "expert_gtp_weight_remat_size": "the experts' weights must be whole",
 }
+
+# Under each of these, a token's routes depend on other tokens or on chance.
+_BATCH_DEPENDENT = (
+    "moe_expert_capacity_factor",
+    "moe_input_jitter_eps",
+    "moe_router_force_load_balancing",
+    "moe_router_force_biased",
+)
 
 _CURVES = {
     F.silu: "silu",
@@ -77,9 +85,13 @@ _CURVES = {
 }
 
 
-def refuse_unsupported(config: TransformerConfig) -> None:
+def refuse_unsupported(config: TransformerConfig, batch_invariant: bool) -> None:
     """One error names every setting that cannot be honoured."""
-    if found := [f"{n}={getattr(config, n)!r} ({why})" for n, why in _unsupported(config)]:
+    reasons = dict(_unsupported(config))
+    if batch_invariant:
+        reasons.pop("batch_invariant_mode", None)
+        reasons |= dict.fromkeys(_batch_dependent(config), "batch_invariant rules it out")
+    if found := [f"{name}={getattr(config, name)!r} ({why})" for name, why in reasons.items()]:
         raise ValueError(f"moe_layer cannot honour {'; '.join(found)}")
 
 
@@ -102,6 +114,12 @@ def _unsupported(config: TransformerConfig) -> Iterator[tuple[str, str]]:
         yield "offload_modules", REFUSED["cpu_offloading"]
     if config.moe_apply_probs_on_input and config.moe_router_topk != 1:
         yield "moe_apply_probs_on_input", "it needs moe_router_topk=1"
+
+
+def _batch_dependent(config: TransformerConfig) -> Iterator[str]:
+    yield from (name for name in _BATCH_DEPENDENT if getattr(config, name, None))
+    if "sinkhorn" in config.moe_router_load_balancing_type:
+        yield "moe_router_load_balancing_type"
 
 
 def activation_of(config: TransformerConfig) -> Activation:

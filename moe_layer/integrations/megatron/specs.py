@@ -32,19 +32,21 @@ def use_moe_layer(
     precision: Precision | Callable[[int], Precision] = "int8",
     strategy: Strategy = "auto",
     backend: Backend = "auto",
+    batch_invariant: bool = False,
 ) -> Spec:
     """A copy of a block spec or a layer spec, with our layer in every MoE position.
 
     `precision` may be a function of Megatron's layer number, which counts from 1 over all
-    pipeline stages.
+    pipeline stages. `batch_invariant` covers the routed experts and the router's logits.
     """
     if not callable(precision):
         checks.choice("precision", precision, Precision)
     checks.choice("strategy", strategy, Strategy)
     checks.choice("backend", backend, Backend)
+    checks.batch_invariant(batch_invariant, precision)
     if not (isinstance(spec, ModuleSpec | partial) or hasattr(spec, "layer_specs")):
         raise TypeError(f"spec must be a block spec or a layer spec, got {type(spec).__name__}")
-    return _swapped(spec, Choices(precision, strategy, backend))
+    return _swapped(spec, Choices(precision, strategy, backend, batch_invariant))
 
 
 def _swapped(spec: Any, choices: Choices) -> Any:

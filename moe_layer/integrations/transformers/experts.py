@@ -30,16 +30,16 @@ def register_experts(
     rotate: bool = True,
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+    batch_invariant: bool = False,
 ) -> None:
     """Makes `experts_implementation=name` run moe_layer with these options of `MoEConfig`."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, got {name!r}")
     if name not in _registered and name in ("", "eager", *ExpertsInterface()):
         raise ValueError(f"name must not be empty or another implementation's, got {name!r}")
-    check_options(precision, strategy, backend, "swiglu", None, rotate, recompute, workspace_bytes)
-    _registered[name] = Options(
-        precision, strategy, backend, _UNFUSED, rotate, recompute, workspace_bytes
-    )
+    rest = rotate, recompute, workspace_bytes, batch_invariant
+    check_options(precision, strategy, backend, "swiglu", None, *rest)
+    _registered[name] = Options(precision, strategy, backend, _UNFUSED, *rest)
     ExpertsInterface.register(name, _forward)
 
 
@@ -53,7 +53,7 @@ def holder_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Holder
     options = _registered.get(name, _registered["moe_layer"])
     return Holder(
         module,
-        Options(*options[:3], _activation(module), *options[4:]),
+        options._replace(activation=_activation(module)),
         transport,
         transposed=module.is_transposed,
         names=("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
@@ -88,11 +88,17 @@ def _forward(
 
 def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
     """Ids count all the experts of the holder's group."""
+    is_unfused = holder.options.activation.curve == _UNFUSED.curve
     with sharing_faults(holder.transport):
+        if is_unfused and holder.options.batch_invariant:
+            raise ValueError(
+                f"batch_invariant cannot hold for {type(holder.module).__name__}, whose own code "
+                "computes the activation or a norm in torch"
+            )
         weights = holder.weights()
     # As with transformers' own implementations, the weights' dtype decides unless autocast does.
     rows = x if torch.is_autocast_enabled(x.device.type) else x.to(stand_in(weights.down).dtype)
-    if holder.options.activation.curve == _UNFUSED.curve:
+    if is_unfused:
         return run_unfused(holder, rows, expert_ids, probs, weights).to(x.dtype)
     return run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights).to(
         x.dtype

@@ -1,0 +1,74 @@
+"""What `batch_invariant` computes outside the experts' kernels.
+
+Each function takes the `usual` result first. It returns the same quantity, in bits that depend on
+no other token, and passes its gradient on to `usual`. Compiled code sees an operator, which it can
+neither fuse nor reorder.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..kernels import invariant, select
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+class _Revalued(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, usual: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def revaluing(function: Function) -> Function:
+    """Makes such a function of one that only computes the values."""
+
+    @wraps(function)
+    def values(usual: Tensor, *inputs: Any) -> Tensor:
+        return usual.new_empty(usual.shape).copy_(function(usual, *inputs))
+
+    name = f"moe_layer::invariant_{function.__name__}"
+    operator = torch.library.custom_op(name, values, mutates_args=())
+    operator.register_fake(lambda usual, *_: usual.new_empty(usual.shape))
+
+    def call(*inputs: Any) -> Tensor:
+        usual, compute = inputs[0], operator if torch.compiler.is_compiling() else values
+        result = compute(*(i.detach() if isinstance(i, Tensor) else i for i in inputs))
+        return _Revalued.apply(usual, result) if usual.requires_grad else result
+
+    return call  # type: ignore[return-value]
+
+
+@revaluing
+def logits(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, backend: str) -> Tensor:
+    """`usual` is the back end's product. The native kernels sum a single group in a fixed order."""
+    name: Any = backend
+    is_native = select(name, x_TH.device, x_TH.dtype).description.startswith("cpu")
+    return usual if is_native else invariant.linear(x_TH, weight_EH)
+
+
+@revaluing
+def linear(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None) -> Tensor:
+    product = invariant.linear(x_TH, weight_EH)
+    return product if bias_E is None else product + bias_E
+
+
+@revaluing
+def scores(usual: Tensor, logits_TE: Tensor, score: str, as_shares: bool) -> Tensor:
+    """A router's. `as_shares` divides them by their row's sum."""
+    if score == "softmax":
+        return invariant.softmax(logits_TE)
+    return invariant.sigmoid_shares(logits_TE) if as_shares else invariant.sigmoid(logits_TE)
+
+
+@revaluing
+def cast(usual: Tensor, wide: Tensor) -> Tensor:
+    """Inductor would skip the rounding, if it fused the cast with what follows."""
+    return wide

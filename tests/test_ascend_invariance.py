@@ -1,0 +1,23 @@
+"""`batch_invariant` across ranks on Ascend's kernels."""
+
+import torch
+import torch.distributed as dist
+from support.npu import target
+from support.oracle import Problem
+from support.ranks import on_ranks, world
+
+__test__ = target.is_ready()
+pytestmark = [target.needs(npus=2), target.needs(["A3"])]
+
+
+@on_ranks(2)
+def test_the_vendors_exchange_is_left_out():
+    target.use_chip("A3")
+    problem, counts = Problem.make(24, 1024, 32, top_k=3, dtype=torch.bfloat16), [16, 8]
+    own = problem.share(dist.get_rank(), counts)
+    for flag in (True, False):
+        wanted = target.run(problem, batch_invariant=flag)["y"].split(counts)[dist.get_rank()]
+        with target.counting_calls() as calls:
+            got = target.run(own, group=world(), strategy="mc2", batch_invariant=flag)["y"]
+        assert bool(calls["moe_distribute_dispatch_v2"]) != flag
+        assert torch.equal(got, wanted) or not flag
