@@ -24,7 +24,7 @@ def test_the_forced_instruction_set_is_the_one_that_runs(isa):
 
 @pytest.mark.parametrize("depth", [1, 7, 128, 200, 383])
 def test_rotation_is_orthogonal(depth):
-    rotation = int8._hadamard(torch.diag(int8.rotation_factors(depth, torch.device("cpu"))))
+    rotation = int8.dequantize(Int8Rows(torch.eye(depth).char(), torch.ones(depth), rotated=True))
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(depth))
 
 

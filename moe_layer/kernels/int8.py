@@ -14,6 +14,9 @@ from torch import Tensor
 Precision = Literal["float", "int8", "int8_full"]
 
 BLOCK = 128
+# Rows are rotated at 1 / GAIN of their size, which their scales make up for. Then no sum overflows,
+# and the factors of a whole block are powers of two, by which a kernel can multiply in bf16.
+GAIN = BLOCK**0.5
 # The longest row whose sum of products of +-127 fits an int32.
 MAX_DEPTH = (2**31 - 1) // 127**2
 # A weight gradient sums over rows. At most this many of them share their scales.
@@ -40,9 +43,10 @@ def block_runs(depth: int) -> list[tuple[int, int]]:
 
 @lru_cache(maxsize=64)
 def rotation_factors(depth: int, device: torch.device) -> Tensor:
-    """Each column's sign, over the square root of its block's size."""
+    """Each column's sign, over GAIN and the square root of its block's size."""
     sizes = [size for columns, size in block_runs(depth) for _ in range(columns)]
-    factors = [(-1) ** (_SIGN_BITS >> i % BLOCK & 1) / size**0.5 for i, size in enumerate(sizes)]
+    signs = [(-1) ** (_SIGN_BITS >> i % BLOCK & 1) for i in range(depth)]
+    factors = [sign / (BLOCK * size) ** 0.5 for sign, size in zip(signs, sizes, strict=True)]
     with torch.inference_mode(False):
         return torch.tensor(factors, dtype=torch.float32, device=device)
 
@@ -62,20 +66,21 @@ def _hadamard(rows: Tensor) -> Tensor:
 
 def quantize(rows: Tensor, rotate: bool, *, bf16_scales: bool = False) -> Int8Rows:
     """Weights take `bf16_scales`, rounded up, since some accelerators accept no others."""
-    rows = rows.float()
+    rows, gain = rows.float(), GAIN if rotate else 1
     if rotate:
         rows = _hadamard(rows * rotation_factors(rows.shape[-1], rows.device))
-    scales = (rows.abs().amax(-1) * (1 / 127)).clamp(min=torch.finfo(torch.float32).tiny)
+    scales = (rows.abs().amax(-1) * (1 / 127)).clamp(min=torch.finfo(torch.float32).tiny) * gain
     finite = scales.isfinite()
     if bf16_scales:
         scales = ((scales.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
-    values = torch.where(finite[..., None], rows * scales.reciprocal()[..., None], 0)
+    values = torch.where(finite[..., None], rows * (scales.reciprocal() * gain)[..., None], 0)
     return Int8Rows(values.round().to(torch.int8), scales.where(finite, torch.nan), rotate)
 
 
 def dequantize(rows: Int8Rows) -> Tensor:
     """The rows in float32, rotated back."""
-    values = rows.values * rows.scales[..., None]
+    values, scales = rows.values.float(), rows.scales[..., None]
     if rows.rotated:
-        return _hadamard(values) * rotation_factors(values.shape[-1], values.device)
-    return values
+        factors = rotation_factors(values.shape[-1], values.device)
+        return _hadamard(values) * (factors * GAIN) * scales
+    return values * scales

@@ -74,5 +74,18 @@ MOE_INLINE Activated activate(const Activation& activation, Floats gate, Floats 
           absolute(up) > limit ? Floats{} : curve.value};
 }
 
+// Calls use(activate), with a function of gate and up. SwiGLU gets a loop without branches.
+template <class Use>
+MOE_INLINE void with_activation(const Activation& activation, Use use) {
+  if (activation.function != Function::silu || !activation.gated || activation.clamp != INFINITY ||
+      activation.offset != 0)
+    return use([activation](Floats gate, Floats up)
+                   __attribute__((always_inline)) { return activate(activation, gate, up); });
+  use([](Floats gate, Floats up) __attribute__((always_inline)) {
+    const Curve curve = sigmoid_weighted(gate, gate, gate);
+    return Activated{curve.value * up, curve.slope * up, curve.value};
+  });
+}
+
 }  // namespace
 }  // namespace moe

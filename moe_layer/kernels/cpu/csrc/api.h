@@ -13,6 +13,8 @@ using Word = std::uint32_t;
 constexpr Index kBand = 64;
 
 constexpr int kRotationBlock = 128;
+// Makes up for the rotation's factors, which in a whole block are +-1 / kRotationBlock.
+constexpr float kRotationGain = 11.313708498984761f;
 // At most this many rows of an int8 weight gradient share their scales.
 constexpr Index kRowsPerScale = 1024;
 

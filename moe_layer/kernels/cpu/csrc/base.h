@@ -83,6 +83,16 @@ MOE_INLINE Floats in_order(Floats value) {
   return value;
 }
 
+// a - b on the multiplier, which x86 cores have beside their adders.
+MOE_INLINE Floats subtract_beside(Floats a, Floats b) {
+#ifdef __FMA__
+  asm("vfnmadd231ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(splat(1)));
+  return a;
+#else
+  return a - b;
+#endif
+}
+
 // The high half of each word is the nearest bf16, ties to even. NaN stays NaN.
 MOE_INLINE Words round_to_bf16(Floats values) {
   const Words bits = (Words)values;

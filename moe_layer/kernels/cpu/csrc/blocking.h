@@ -18,11 +18,12 @@ constexpr Index kInt8BlockBytes = 64 << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
 constexpr Index kRowsOfSumsInL2 = 512;
 constexpr Index kMaxStreamedRows = 6;
+constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
 constexpr Index kMinDirectDepth = 256;
 
 // An epilogue consumes finished sums, while they are in L1:
-//   void operator()(const Block&, Index row, float* sums)   may overwrite the block's sums
-//   void list(const Block&, Index row, Chunks&)             names the memory that it will touch
+//   void operator()(const Block&, Index first_row, Scratch)   may overwrite a few rows' sums
+//   void list(const Block&, Index row, Chunks&)               names the memory that it will touch
 
 // The epilogue that writes sums to a matrix, or adds them to it.
 struct StoreRows {
@@ -48,9 +49,10 @@ struct StoreRows {
   void list(const Block& block, Index row, Chunks& chunks) const {
     chunks.add(out.matrix, out.source(row), block.column, count(block));
   }
-  void operator()(const Block& block, Index row, const float* sums) const {
-    (accumulate ? add_to_row : store_row)(out.matrix, out.source(row), block.column, count(block),
-                                          sums);
+  void operator()(const Block& block, Index first_row, Scratch sums) const {
+    for (Index r = 0; r < sums.rows; ++r)
+      (accumulate ? add_to_rows : store_rows)(out.matrix, out.source(first_row + r), block.column,
+                                              count(block), {sums.at(r)});
   }
 };
 
@@ -61,16 +63,16 @@ class Sweeper {
   Chunks upcoming;  // prefetched, evenly, during the next sweep
 
   // Multiplies rows [first, last) by a block. The sweep that reaches `total_steps` calls the
-  // epilogue; earlier ones leave partial sums here.
+  // epilogue; earlier ones leave partial sums here. Rows that are not `cached` are prefetched.
   template <class RowAt, class Epilogue>
   void sweep(RowAt row_at, Index first, Index last, const Block& block, const Panels& panels,
-             Index total_steps, const Epilogue& epilogue) {
+             Index total_steps, const Epilogue& epilogue, bool cached) {
     constexpr Index kRows = Product::kTileRows;
     const bool finishes = block.first_step + block.steps == total_steps;
     const bool at_once = block.steps == total_steps;
     float* const sums = sums_.reserve((at_once ? kRows : last - first) * block.width);
     const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
-    auto ahead = upcoming.begin();
+    Index fetched = 0;
     const Index turns = block.steps / kStepsPerTurn<Product>;
     constexpr bool kStores = std::is_same_v<Epilogue, StoreRows>;
     std::optional<Sink> sink;
@@ -83,16 +85,18 @@ class Sweeper {
       for (Index r = 0; r < count; ++r) rows[r] = row_at(row + r);
 
       chunks_.clear();
-      for (Index r = 0; lists && r < count; ++r) epilogue.list(block, row + r, chunks_);
-      for (Index next = row + kRows; next < smaller(last, row + 2 * kRows); ++next)
+      const Index after_next = smaller(last, row + 2 * kRows);
+      for (Index next = row == first ? row : row + kRows; lists && next < after_next; ++next)
+        epilogue.list(block, next, chunks_);
+      for (Index next = row + kRows; !cached && next < after_next; ++next)
         chunks_.add(row_at(next).words + block.first_step,
                     turns * kWordsPerTurn<Product> * sizeof(Word));
       if (!at_once && last - first > kRowsOfSumsInL2 && row + kRows < last)
         chunks_.add(sums + (row + kRows - first) * block.width,
                     kRows * block.width * sizeof(float));
-      const Index taken = smaller(share, upcoming.end() - ahead);
-      chunks_.insert(chunks_.end(), ahead, ahead + taken);
-      ahead += taken;
+      const Index taken = smaller(share, upcoming.size() - fetched);
+      chunks_.append(upcoming.data() + fetched, taken);
+      fetched += taken;
       const Index all_turns = turns * (block.width / kPanelWidth);
       Prefetches prefetches{chunks_.data(), chunks_.data() + chunks_.size(),
                             larger(1, all_turns / larger(1, chunks_.size()))};
@@ -116,8 +120,7 @@ class Sweeper {
                         sink.value_or(Sink::f32)};
         multiply_rows<Product>(rows, count, tile, prefetches);
       }
-      for (Index r = 0; finishes && !sink && r < count; ++r)
-        epilogue(block, row + r, out + r * block.width);
+      if (finishes && !sink) epilogue(block, row, {out, count, block.width});
     }
     upcoming.clear();
   }
@@ -195,6 +198,13 @@ class GroupedProduct {
       const Index* offsets = p.groups_.offsets + whole.expert;
       if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
         return stream(row_at, offsets[0], offsets[1] - offsets[0], whole);
+      const Index rows = offsets[1] - offsets[0];
+      const bool cached = std::exchange(expert_, whole.expert) == whole.expert &&
+                          rows * p.steps_ * Index(sizeof(Word)) <= kPanelBytesInL2;
+      // So short a sweep could not hide the next block's arrival, but quantising it will.
+      if (kIsInt8<Product> && p.weights_.matrices && !p.weights_.transposed &&
+          rows <= 2 * kMaxStreamedRows)
+        next = nullptr;
       for (Index step = 0; step < p.steps_;) {
         const Block block = from_step<Product>(whole, step, p.steps_);
         const Panels panels = panels_.fetch(block);
@@ -204,7 +214,7 @@ class GroupedProduct {
         } else if (next) {
           panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
         }
-        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue_);
+        sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue_, cached);
       }
     }
 
@@ -242,11 +252,12 @@ class GroupedProduct {
       } else {
         multiply_directly<Product>(rows, count, product_.weights_, block, sums);
       }
-      for (Index r = 0; r < count; ++r) epilogue_(block, first + r, sums + r * block.width);
+      epilogue_(block, first, {sums, count, block.width});
     }
 
     const GroupedProduct& product_;
     const Epilogue& epilogue_;
+    Index expert_ = -1;  // of the last block
     Buffer<float> streamed_;
     WeightPanels<Product> panels_;
     Sweeper<Product> sweeper_;

@@ -17,13 +17,24 @@ struct RowList {
   char* at(Index row) const { return rows[row] + skipped_bytes; }
 };
 
+// Rounds values within +-127, ties to even. Each word gets its lane's four signed bytes. An
+// instruction set may have a faster overload.
+template <class = void>
+MOE_INLINE Words round_to_words(const Floats (&v)[4]) {
+  // Adding kRounder leaves a value's byte, plus 128, at the foot of its bits.
+  constexpr float kRounder = 0x1.8p23f + 128;
+  Words word = Words{} - Word{0x4b400000} * 0x01010101;
+  MOE_UNROLL for (int i = 0; i < 4; ++i) word += (Words)(v[i] + kRounder) << 8 * i;
+  return word ^ 0x80808080;
+}
+
 class ColumnQuantizer {
  public:
   // `zero` is kPanelZero, or 0 for signed bytes.
   ColumnQuantizer(bool bf16_scales, Word zero) : bf16_scales_(bf16_scales), zero_(zero) {}
 
   // Writes panels of `width` columns, of which the first `count` exist, and their scales.
-  void quantize(RowList from, Index count, Index width, const float* rotation, Word* panels,
+  void quantize(RowList from, Index count, Index width, const Rotation& rotation, Word* panels,
                 float* scales) {
     const Index steps = divide_up(from.depth, 4), stride = 4 * steps + 1;
     const Index strip_bytes = kStrip * item_bytes_of(from.dtype);
@@ -33,14 +44,15 @@ class ColumnQuantizer {
       Ints peaks[kVectors] = {};
       typed(strip.dtype, nullptr, [&](auto* type) {
         using T = std::remove_pointer_t<decltype(type)>;
-        if (rotation) return rotate<T>(strip, 0, rotation, rotated, stride, peaks);
-        rotate<T, 1>(strip, 0, nullptr, rotated, stride, peaks);
+        if (rotation.factors) return rotate<T>(strip, 0, rotation, rotated, stride, peaks);
+        rotate<T, 1>(strip, 0, rotation, rotated, stride, peaks);
       });
       for (Index v = 0, at = column; v < kVectors && at < width; ++v, at += kLanes) {
         for (Index k = from.depth; k < 4 * steps; ++k) rotated[v * stride + k] = Floats{};
-        const Floats scale = scales_of(peaks[v]);
+        const Floats scale = scales_of(peaks[v], rotation.gain);
         store(scales + at, scale);
-        round(rotated + v * stride, steps, scale, panels + panel_offset(at, steps));
+        round(rotated + v * stride, steps, 1 / scale * rotation.gain,
+              panels + panel_offset(at, steps));
       }
     }
   }
@@ -56,22 +68,33 @@ class ColumnQuantizer {
     std::memset(values, 0, from.depth * kStrip * sizeof(float));
     for (Index k = 0; k < from.depth; ++k) {
       rows[k] = reinterpret_cast<char*>(values + k * kStrip);
-      if (count > 0) load_row({from.at(k), from.dtype}, 0, 0, count, values + k * kStrip);
+      if (count > 0) load_rows({from.at(k), from.dtype}, 0, 0, count, {values + k * kStrip});
     }
     return {rows, from.depth, Dtype::f32, 0};
   }
 
-  // The stages among kRows neighbouring rows, which fit in registers.
-  template <class T, int kRows>
-  static MOE_NOINLINE void near_stages(char* const* rows, Index skipped_bytes, const float* factors,
+  // The stages among kRows neighbouring rows, which fit in registers. With kInBf16, `factors` are
+  // those of the first stage.
+  template <class T, int kRows, bool kInBf16>
+  static MOE_NOINLINE void near_stages(char* const* rows, Index skipped_bytes, const void* factors,
                                        Floats* out, Index stride) {
     for (Index lane = 0; lane < kStrip; lane += kLanes, out += stride) {
+      const auto at = [=](int i) {
+        return reinterpret_cast<const T*>(rows[i] + skipped_bytes) + lane;
+      };
       Floats v[kRows];
       MOE_UNROLL for (int i = 0; i < kRows; ++i) {
-        v[i] = load(reinterpret_cast<const T*>(rows[i] + skipped_bytes) + lane);
-        if (kRows > 1 || factors) v[i] *= factors[i];
+        if constexpr (kInBf16) {
+#if MOE_MULTIPLIES_BF16
+          v[i] = dot_bf16(Floats{}, load_pairs(at(i & ~1), at(i | 1)),
+                          Words{} + static_cast<const Word*>(factors)[i]);
+#endif
+        } else {
+          v[i] = kRows > 1 || factors ? load(at(i)) * static_cast<const float*>(factors)[i]
+                                      : load(at(i));
+        }
       }
-      hadamard_across_vectors(v);
+      hadamard_across_vectors<kRows, 1 + kInBf16, 0b0100>(v);
       MOE_UNROLL for (int i = 0; i < kRows; ++i) out[i] = v[i];
     }
   }
@@ -84,9 +107,9 @@ class ColumnQuantizer {
       for (int row = 0; row < kRows; ++row) {
         Floats v[kGroups];
         MOE_UNROLL for (int i = 0; i < kGroups; ++i) v[i] = values[row + i * kRows];
-        hadamard_across_vectors(v);
+        hadamard_across_vectors<kGroups, 1, 0b101>(v);
         MOE_UNROLL for (int i = 0; kGroups > 1 && i < kGroups; ++i) values[row + i * kRows] = v[i];
-        peak = peak_of(peak, largest<kGroups>(v));
+        peak = peak_of(peak, magnitude(largest<kGroups>(v)));
       }
       peaks[vector] = peak;
     }
@@ -94,38 +117,37 @@ class ColumnQuantizer {
 
   // In blocks of kSize rows from `at` on, then of each smaller power of two that remains.
   template <class T, int kSize = kRotationBlock>
-  static void rotate(const RowList& from, Index at, const float* rotation, Floats* out,
+  static void rotate(const RowList& from, Index at, const Rotation& rotation, Floats* out,
                      Index stride, Ints* peaks) {
     constexpr int kRows = smaller(kSize, 16);
+    constexpr bool kInBf16 =
+        MOE_MULTIPLIES_BF16 && std::is_same_v<T, Bf16> && kSize == kRotationBlock;
     for (; at + kSize <= from.depth; at += kSize) {
-      for (Index k = at; k < at + kSize; k += kRows)
-        near_stages<T, kRows>(from.rows + k, from.skipped_bytes, rotation ? rotation + k : nullptr,
-                              out + k, stride);
+      for (Index k = at; k < at + kSize; k += kRows) {
+        const void* factors = rotation.factors ? rotation.factors + k : nullptr;
+#if MOE_MULTIPLIES_BF16
+        if (kInBf16) factors = rotation.first_stage + (k - at);
+#endif
+        near_stages<T, kRows, kInBf16>(from.rows + k, from.skipped_bytes, factors, out + k, stride);
+      }
       far_stages<kRows, kSize / kRows>(out + at, stride, peaks);
     }
     if constexpr (kSize > 1) rotate<T, kSize / 2>(from, at, rotation, out, stride, peaks);
   }
 
-  Floats scales_of(Ints peaks) const {
+  Floats scales_of(Ints peaks, float gain) const {
     Floats scales = (Floats)peaks * (1.0f / 127);
-    scales = scales < FLT_MIN ? splat(FLT_MIN) : scales;
+    scales = (scales < FLT_MIN ? splat(FLT_MIN) : scales) * gain;
     if (bf16_scales_) scales = (Floats)(((Words)scales + 0xffff) & 0xffff0000);
     return peaks < kInfinityBits ? scales : splat(NAN);
   }
 
-  // Adding kRounder leaves a value's byte, plus 128, at the foot of its bits.
-  MOE_NOINLINE void round(const Floats* values, Index steps, Floats scales, Word* panel) const {
-    constexpr float kRounder = 0x1.8p23f + 128;
-    constexpr Word kRounderBits = 0x4b400000, kOffsets = 0x80808080;
-    const Floats inverses = 1 / scales;
-    const Words finite = (Words)(scales == scales);
-    const Words flip = (finite & kOffsets) ^ zero_;
+  MOE_NOINLINE void round(const Floats* values, Index steps, Floats inverses, Word* panel) const {
+    const Words finite = (Words)(inverses == inverses), zero = Words{} + zero_;
     for (Index step = 0; step < steps; ++step, values += 4) {
-      Words word = Words{} - kRounderBits * 0x01010101;
-      MOE_UNROLL for (int i = 0; i < 4; ++i) {
-        word += (Words)(values[i] * inverses + kRounder) << 8 * i;
-      }
-      write(panel + step * kPanelWidth, (word & finite) ^ flip);
+      Floats v[4];
+      MOE_UNROLL for (int i = 0; i < 4; ++i) v[i] = values[i] * inverses;
+      write(panel + step * kPanelWidth, (round_to_words(v) & finite) ^ zero);
     }
   }
 

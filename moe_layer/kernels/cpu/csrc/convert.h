@@ -50,22 +50,42 @@ MOE_INLINE auto typed(Dtype dtype, char* pointer, Use use) {
   return use(reinterpret_cast<float*>(pointer));
 }
 
-// The fp32 side of these four is scratch that has room for whole vectors; load_row pads with zero.
-void load_row(const Matrix& matrix, Index row, Index column, Index count, float* to) {
-  typed(matrix.dtype, matrix.at(row, column), [=](auto* from) {
+// Rows of fp32 scratch, with room for whole vectors.
+struct Scratch {
+  float* values;
+  Index rows = 1, stride = 0;
+
+  float* at(Index row) const { return values + row * stride; }
+  Scratch from(Index column) const { return {values + column, rows, stride}; }
+};
+
+// Calls use(pointer into the matrix, pointer into the scratch) for the scratch's rows.
+template <class Use>
+MOE_INLINE void each_row(const Matrix& matrix, Index row, Index column, Scratch scratch, Use use) {
+  const Index row_bytes = matrix.row_bytes;
+  typed(matrix.dtype, matrix.at(row, column), [=](auto* first) __attribute__((always_inline)) {
+    for (Index r = 0; r < scratch.rows; ++r)
+      use(reinterpret_cast<decltype(first)>(reinterpret_cast<char*>(first) + r * row_bytes),
+          scratch.at(r));
+  });
+}
+
+// Pads with zeros.
+void load_rows(const Matrix& matrix, Index row, Index column, Index count, Scratch scratch) {
+  each_row(matrix, row, column, scratch, [=](auto* from, float* to) {
     for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
   });
 }
 
-void add_from_row(const Matrix& matrix, Index row, Index column, Index count, float* to) {
-  typed(matrix.dtype, matrix.at(row, column), [=](auto* from) {
+void add_from_rows(const Matrix& matrix, Index row, Index column, Index count, Scratch scratch) {
+  each_row(matrix, row, column, scratch, [=](auto* from, float* to) {
     for (Index i = 0; i < count; i += kLanes)
       store(to + i, load(to + i) + load(from + i, count - i));
   });
 }
 
-void store_row(const Matrix& matrix, Index row, Index column, Index count, const float* from) {
-  typed(matrix.dtype, matrix.at(row, column), [=](auto* to) {
+void store_rows(const Matrix& matrix, Index row, Index column, Index count, Scratch scratch) {
+  each_row(matrix, row, column, scratch, [=](auto* to, const float* from) {
     Index i = 0;
     for (; i + 2 * kLanes <= count; i += 2 * kLanes)
       store_two(to + i, load(from + i), load(from + i + kLanes));
@@ -73,8 +93,8 @@ void store_row(const Matrix& matrix, Index row, Index column, Index count, const
   });
 }
 
-void add_to_row(const Matrix& matrix, Index row, Index column, Index count, const float* from) {
-  typed(matrix.dtype, matrix.at(row, column), [=](auto* to) {
+void add_to_rows(const Matrix& matrix, Index row, Index column, Index count, Scratch scratch) {
+  each_row(matrix, row, column, scratch, [=](auto* to, const float* from) {
     for (Index i = 0; i < count; i += kLanes)
       store(to + i, load(to + i, count - i) + load(from + i), count - i);
   });

@@ -18,27 +18,35 @@ struct Activate {
   Index parts() const { return activation.gated ? 2 : 1; }
 
   void list(const Block& block, Index row, Chunks& chunks) const {
-    const Index unit = block.column >> activation.gated;
+    const Index unit = block.column >> activation.gated, units = block.width >> activation.gated;
     for (const Matrix* matrix : {term, z})
       for (Index part = 0; matrix && part < parts(); ++part)
-        chunks.add(*matrix, row, part * hidden.columns + unit, block.width >> activation.gated);
+        chunks.add(*matrix, row, part * hidden.columns + unit, units);
+    chunks.add(hidden, row - first_row, unit, units);
   }
 
-  void operator()(const Block& block, Index row, float* sums) const {
+  void operator()(const Block& block, Index row, Scratch sums) const {
     const Index per_band = kBand >> activation.gated, width = hidden.columns;
     Index unit = block.column >> activation.gated;
-    for (float* band = sums; band < sums + block.width; band += kBand, unit += per_band) {
+    for (Index column = 0; column < block.width; column += kBand, unit += per_band) {
       const Index count = smaller(per_band, width - unit);
+      const Scratch band = sums.from(column);
       for (Index part = 0; part < parts(); ++part) {
-        float* values = band + part * per_band;
-        if (bias) add_from_row(*bias, block.expert, part * width + unit, count, values);
-        if (term) add_from_row(*term, row, part * width + unit, count, values);
-        if (z) store_row(*z, row, part * width + unit, count, values);
+        const Scratch values = band.from(part * per_band);
+        for (Index r = 0; bias && r < sums.rows; ++r)
+          add_from_rows(*bias, block.expert, part * width + unit, count, {values.at(r)});
+        if (term) add_from_rows(*term, row, part * width + unit, count, values);
+        if (z) store_rows(*z, row, part * width + unit, count, values);
       }
-      const float* up = band + kBand - per_band;
-      for (Index i = 0; i < count; i += kLanes)
-        store(band + i, activate(activation, load(band + i), load(up + i)).value * probs[row]);
-      store_row(hidden, row - first_row, unit, count, band);
+      with_activation(
+          activation, [=, probs = probs + row](auto activate) __attribute__((always_inline)) {
+            for (Index r = 0; r < band.rows; ++r) {
+              float *const gate = band.at(r), *const up = gate + kBand - per_band;
+              for (Index i = 0; i < count; i += kLanes)
+                store(gate + i, activate(load(gate + i), load(up + i)).value * probs[r]);
+            }
+          });
+      store_rows(hidden, row - first_row, unit, count, band);
     }
   }
 };
@@ -52,20 +60,15 @@ void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const
 
     // A row can be quantised only once it is whole. Experts go in rounds that stay in cache.
     constexpr Index kRoundBytesPerThread = 512 << 10;
-    const Index stride = padded_stride(hidden.columns), row_bytes = stride * sizeof(float);
-    const Index round_rows = kRoundBytesPerThread * threads / row_bytes;
+    const Index round_rows = kRoundBytesPerThread * threads / (hidden.columns * sizeof(float));
     Buffer<float> buffer;
     for (Index first = 0, last; first < groups.experts; first = last) {
       const Index first_row = groups.offsets[first];
       last = first + 1;
       while (last < groups.experts && groups.offsets[last + 1] - first_row <= round_rows) ++last;
-      const Index rows = groups.offsets[last] - first_row;
-      char* data = reinterpret_cast<char*>(buffer.reserve(larger(rows, round_rows) * stride));
-      const Matrix floats{data, Dtype::f32, rows, hidden.columns, sizeof(float), row_bytes};
+      const Matrix floats = float_matrix(buffer, groups.offsets[last] - first_row, hidden.columns);
       product.run(first, last, Activate{activation, bias, term, z, probs, floats, first_row});
-      share_rows(rows, threads, [&](Index from, Index to) {
-        quantize_rows(floats, from, to, hidden_rotation, hidden, first_row);
-      });
+      quantize_rows(floats, hidden_rotation, hidden, first_row, threads);
     }
   });
 }
@@ -90,30 +93,38 @@ struct ActivateBackward {
     if (term) chunks.add(*term, row, block.column, block.width);
   }
 
-  void operator()(const Block& block, Index row, float* sums) const {
-    const Index width = hidden.columns, count = smaller(block.width, width - block.column);
-    const float prob = probs[row];
-    alignas(64) float gate[kMaxBlockWidth], up[kMaxBlockWidth];
-    if (term) add_from_row(*term, row, block.column, count, sums);
-    load_row(z, row, block.column, count, gate);
-    if (activation.gated) load_row(z, row, width + block.column, count, up);
-    for (Index band = 0; band < count; band += kBand) {
-      Floats dprob{};
-      for (Index i = band; i < smaller(count, band + kBand); i += kLanes) {
-        // Lanes past the width may hold NaN, from an infinite dy times padding.
-        const Floats incoming = load(sums + i, count - i), weighted = incoming * prob;
-        const Activated a =
-            activate(activation, load(gate + i), activation.gated ? load(up + i) : Floats{});
-        dprob = multiply_add(incoming, a.value, dprob);
-        store(gate + i, weighted * a.by_gate);
-        store(up + i, weighted * a.by_up);
-        store(sums + i, a.value * prob);
-      }
-      band_dprobs[row * bands + (block.column + band) / kBand] = sum_lanes(dprob);
+  void operator()(const Block& block, Index row, Scratch all_sums) const {
+    const Index width = hidden.columns, end = smaller(block.column + block.width, width);
+    alignas(64) float room[2][kMaxRowsAtOnce * kBand];
+    const Scratch gates{room[0], all_sums.rows, kBand},
+        ups{room[activation.gated], all_sums.rows, kBand};
+    for (Index column = block.column; column < end; column += kBand) {
+      const Index count = smaller(kBand, end - column);
+      const Scratch sums = all_sums.from(column - block.column);
+      if (term) add_from_rows(*term, row, column, count, sums);
+      load_rows(z, row, column, count, gates);
+      if (activation.gated) load_rows(z, row, width + column, count, ups);
+      with_activation(activation, [&](auto activate) __attribute__((always_inline)) {
+        for (Index r = 0; r < sums.rows; ++r) {
+          float *const gate = gates.at(r), *const up = ups.at(r), *const sum = sums.at(r);
+          const float prob = probs[row + r];
+          Floats dprob{};
+          for (Index i = 0; i < count; i += kLanes) {
+            // Lanes past the width may hold NaN, from an infinite dy times padding.
+            const Floats incoming = load(sum + i, count - i), weighted = incoming * prob;
+            const Activated a = activate(load(gate + i), load(up + i));
+            dprob = multiply_add(incoming, a.value, dprob);
+            store(up + i, weighted * a.by_up);
+            store(gate + i, weighted * a.by_gate);
+            store(sum + i, a.value * prob);
+          }
+          band_dprobs[(row + r) * bands + column / kBand] = sum_lanes(dprob);
+        }
+      });
+      store_rows(dz, row, column, count, gates);
+      if (activation.gated) store_rows(dz, row, width + column, count, ups);
+      store_rows(hidden, row, column, count, sums);
     }
-    store_row(dz, row, block.column, count, gate);
-    if (activation.gated) store_row(dz, row, width + block.column, count, up);
-    store_row(hidden, row, block.column, count, sums);
   }
 };
 

@@ -26,8 +26,8 @@ class Int8OuterProductWorker {
       Matrix sums = float_matrix(sums_, out.rows, out.columns);
       for (Index first = 0; first < rows_.depth(); first += kRowsPerScale)
         multiply_segment(first, task.first_output, {{sums}, first > 0});
-      for (Index row = 0; row < out.rows; ++row)
-        task.store({0, 0, out.columns}, row, reinterpret_cast<float*>(sums.at(row)));
+      task.store({0, 0, out.columns}, 0,
+                 {reinterpret_cast<float*>(sums.data), out.rows, sums.row_bytes / 4});
     }
     next_operands_.clear();
   }
@@ -36,7 +36,7 @@ class Int8OuterProductWorker {
   void multiply_segment(Index first, Index first_output, const StoreRows& store) {
     const Index depth = smaller(kRowsPerScale, rows_.depth() - first), steps = divide_up(depth, 4);
     const Index outputs = store.out.matrix.rows, columns = store.out.matrix.columns;
-    const float* const rotation = rotation_of(depth);
+    const Rotation rotation(factors_of(depth), depth);
     left_.assign(quantized_left(rows_.left(first, depth, first_output), outputs, rotation), 1);
 
     const Index all = round_up(columns, kPanelWidth);
@@ -47,14 +47,14 @@ class Int8OuterProductWorker {
       right_quantizer_.quantize(rows_.right(first, depth, column), store.count(block), block.width,
                                 rotation, panels_.data(), scales_.data());
       if (column + most >= all && first + depth == rows_.depth())
-        sweeper_.upcoming.swap(next_operands_);
+        std::swap(sweeper_.upcoming, next_operands_);
       sweeper_.sweep([&](Index row) { return left_.row(row); }, 0, outputs, block, panels, steps,
-                     store);
+                     store, true);
     }
   }
 
   // [outputs, depth]
-  Matrix quantized_left(RowList from, Index outputs, const float* rotation) {
+  Matrix quantized_left(RowList from, Index outputs, const Rotation& rotation) {
     const Index steps = divide_up(from.depth, 4), stride = padded_stride(steps);
     const Index padded = round_up(outputs, kPanelWidth);
     Word* const words = left_words_.reserve(padded * stride);
@@ -70,11 +70,11 @@ class Int8OuterProductWorker {
     return {reinterpret_cast<char*>(words), Dtype::i8, outputs, 4 * steps, 1, 4 * stride, scales};
   }
 
-  const float* rotation_of(Index depth) {
+  const float* factors_of(Index depth) {
     if (!signs_) return nullptr;
     float* const factors = factors_.reserve(depth);
     for (Index at = 0, size = kRotationBlock; size; size /= 2)
-      for (const float norm = 1 / std::sqrt(double(size)); at + size <= depth;)
+      for (const float norm = 1 / std::sqrt(double(kRotationBlock * size)); at + size <= depth;)
         for (const Index end = at + size; at < end; ++at)
           factors[at] = std::copysign(norm, signs_[at % kRotationBlock]);
     return factors;

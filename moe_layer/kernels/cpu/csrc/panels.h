@@ -43,6 +43,11 @@ struct StepRows {
     if constexpr (Product::kPerWord == 1) {
       return (Words)low;
     } else {
+#if MOE_MULTIPLIES_BF16
+      if constexpr (std::is_same_v<T, Bf16>)
+        if (rows[1] && count >= kLanes)
+          return load_pairs(first + at, reinterpret_cast<T*>(rows[1]) + at);
+#endif
       const Floats high = rows[1] ? load(reinterpret_cast<T*>(rows[1]) + at, count) : Floats{};
       if constexpr (std::is_same_v<T, Bf16>) return (Words)low >> 16 | (Words)high;
       return round_to_bf16(low) >> 16 | (round_to_bf16(high) & 0xffff0000);
@@ -108,7 +113,8 @@ Run run_at(const Weights& weights, Index expert, Index column, Index most) {
 template <class Product>
 class WeightPanels {
  public:
-  explicit WeightPanels(const Weights& weights) : weights_(weights) {}
+  explicit WeightPanels(const Weights& weights)
+      : weights_(weights), rotation_(weights.rotation, weights.depth), row_quantizer_(rotation_) {}
 
   // Valid until the next call.
   Panels fetch(const Block& block) {
@@ -205,8 +211,7 @@ class WeightPanels {
     }
     char** const rows = row_list_.reserve(depth);
     for (Index k = 0; k < depth; ++k) rows[k] = matrix.at(k);
-    columns_.quantize({rows, depth, matrix.dtype, 0}, count, block.width, weights_.rotation, words,
-                      scales);
+    columns_.quantize({rows, depth, matrix.dtype, 0}, count, block.width, rotation_, words, scales);
   }
 
   // Copies `count` values from `first` on, of a transposed matrix's outputs, into rows.
@@ -238,17 +243,14 @@ class WeightPanels {
       scales[i] = 0;
     }
     if constexpr (kIsInt8<Product>) {
-      // A row is rounded one turn after it is rotated, which hides the latency of its scale.
-      const Index padded = round_up(values, kBytesPerVector);
-      float* rotated = rotated_.reserve(2 * padded);
-      for (Index i = 0; i <= run.count; ++i) {
-        if (i < run.count)
-          scales[i] = round_up_to_bf16(
-              rotate_row(run.matrix, run.first + i, weights_.rotation, rotated + i % 2 * padded));
-        if (i > 0)
-          round_row(rotated + (i - 1) % 2 * padded, values, scales[i - 1], kPanelZero,
-                    rows + (i - 1) * stride);
-      }
+      const Matrix out{reinterpret_cast<char*>(rows),
+                       Dtype::i8,
+                       kLanes,
+                       round_up(values, kBytesPerVector),
+                       1,
+                       4 * stride,
+                       scales};
+      row_quantizer_.quantize<true>(run.matrix, run.first, run.first + run.count, kPanelZero, out);
     } else {
       for (Index i = 0; i < run.count; ++i)
         encode_row<Product>(run.matrix, run.first + i, first_value, values, rows + i * stride);
@@ -256,8 +258,10 @@ class WeightPanels {
   }
 
   const Weights& weights_;
+  const Rotation rotation_;
   Buffer<Word> words_, rows_;
-  Buffer<float> scales_, rotated_, upright_;
+  Buffer<float> scales_, upright_;
+  RowQuantizer row_quantizer_;
   Buffer<char*> row_list_;
   ColumnQuantizer columns_{true, kPanelZero};
 };

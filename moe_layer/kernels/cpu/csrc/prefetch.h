@@ -2,6 +2,8 @@
 // it would stall on the fill buffers, as the loads that it is meant to hide do.
 #pragma once
 
+#include <algorithm>
+
 #include "base.h"
 
 namespace moe {
@@ -19,14 +21,30 @@ struct Chunk {
   }
 };
 
-struct Chunks : std::vector<Chunk> {
+// A list that is filled in every few microseconds, so it checks its room once for each range.
+class Chunks {
+ public:
   MOE_INLINE void add(const void* start, Index bytes) {
+    Chunk* to = extend(divide_up(bytes, Chunk::kBytes));
     for (Index at = 0; at < bytes; at += Chunk::kBytes)
-      push_back({reinterpret_cast<std::uintptr_t>(start) + at});
+      *to++ = {reinterpret_cast<std::uintptr_t>(start) + at};
   }
   MOE_INLINE void add(const Matrix& matrix, Index row, Index column, Index count) {
     add(matrix.at(row, column), count * matrix.item_bytes);
   }
+  void append(const Chunk* chunks, Index count) { std::copy_n(chunks, count, extend(count)); }
+  void clear() { size_ = 0; }
+  Index size() const { return size_; }
+  const Chunk* data() const { return room_.data(); }
+
+ private:
+  MOE_INLINE Chunk* extend(Index count) {
+    if (size_ + count > Index(room_.size())) room_.resize(2 * (size_ + count));
+    return room_.data() + std::exchange(size_, size_ + count);
+  }
+
+  std::vector<Chunk> room_;
+  Index size_ = 0;
 };
 
 // For memory that is read straight through: asks for the `bytes` that lie a little beyond `at`.

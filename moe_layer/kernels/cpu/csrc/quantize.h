@@ -14,14 +14,41 @@ constexpr Index kBytesPerVector = 4 * kLanes;
 MOE_INLINE Ints peak_of(Ints a, Ints b) { return a > b ? a : b; }
 MOE_INLINE Ints magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
 
+// The magnitude of either if both are NaN. An instruction set may have a faster overload.
+template <class = void>
+MOE_INLINE Floats larger_magnitude(Floats a, Floats b) {
+  return (Floats)peak_of(magnitude(a), magnitude(b));
+}
+
+// Of values that were rotated together, and so are either all finite or none.
 template <int kCount>
-MOE_INLINE Ints largest(const Floats* v) {
+MOE_INLINE Floats largest(const Floats* v) {
   if constexpr (kCount == 1) {
-    return magnitude(*v);
+    return *v;
   } else {
-    return peak_of(largest<kCount / 2>(v), largest<kCount / 2>(v + kCount / 2));
+    return larger_magnitude(largest<kCount / 2>(v), largest<kCount / 2>(v + kCount / 2));
   }
 }
+
+// The factors of a rotation, or of none.
+struct Rotation {
+  const float* factors;
+  float gain;
+#if MOE_MULTIPLIES_BF16
+  // With these, dot_bf16 gives a whole block's first stage: pair i's sum at 2 i, and its difference
+  // after that.
+  alignas(64) Word first_stage[kRotationBlock];
+#endif
+
+  Rotation(const float* factors, [[maybe_unused]] Index depth)
+      : factors(factors), gain(factors ? kRotationGain : 1) {
+#if MOE_MULTIPLIES_BF16
+    for (Word i = 0; factors && depth >= kRotationBlock && i < kRotationBlock; ++i)
+      first_stage[i] =
+          read<Word>(factors + (i & ~1)) >> 16 | (read<Word>(factors + (i | 1)) ^ i << 31);
+#endif
+  }
+};
 
 // A stage at a time for all kCount vectors: one vector's stages in a row would wait for each other.
 template <int kCount, int kDistance = 1>
@@ -36,16 +63,17 @@ MOE_INLINE void hadamard_within_vectors(Floats* v) {
   }
 }
 
-template <int kVectors, int kDistance = 1>
+// The stages whose distances are among the bits of kBeside give half their work to the multiplier.
+template <int kVectors, int kDistance = 1, int kBeside = 0>
 MOE_INLINE void hadamard_across_vectors(Floats (&v)[kVectors]) {
   if constexpr (kDistance < kVectors) {
     MOE_UNROLL for (int i = 0; i < kVectors; ++i) {
       if (i & kDistance) continue;
       const Floats a = v[i], b = v[i + kDistance];
       v[i] = a + b;
-      v[i + kDistance] = a - b;
+      v[i + kDistance] = kBeside & kDistance ? subtract_beside(a, b) : a - b;
     }
-    hadamard_across_vectors<kVectors, 2 * kDistance>(v);
+    hadamard_across_vectors<kVectors, 2 * kDistance, kBeside>(v);
   }
 }
 
@@ -66,6 +94,21 @@ Floats hadamard_short_blocks(Floats v, int count) {
   return v;
 }
 
+// Transforms kSize values, of which fetch(i) gives those from i on, after the stages below
+// kDistance. Returns their peak magnitude.
+template <int kSize, int kDistance = 1, class Fetch>
+MOE_INLINE Ints hadamard_block(Fetch fetch, float* out) {
+  constexpr int kVectors = kSize / kLanes, kTogether = smaller(kVectors, 8);
+  Floats v[kVectors];
+  MOE_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+    MOE_UNROLL for (int i = first; i < first + kTogether; ++i) v[i] = in_order(fetch(i * kLanes));
+    hadamard_within_vectors<kTogether, kDistance>(v + first);
+  }
+  hadamard_across_vectors(v);
+  MOE_UNROLL for (int i = 0; i < kVectors; ++i) store(out + i * kLanes, v[i]);
+  return magnitude(largest<kVectors>(v));
+}
+
 // Transforms fetch(at), ... in blocks of kSize, then of each smaller power of two that remains.
 // Returns the running peak magnitude.
 template <int kSize = kRotationBlock, class Fetch>
@@ -76,50 +119,66 @@ MOE_INLINE Ints hadamard(Fetch fetch, Index at, Index count, float* out, Ints pe
     store(out + at, v);
     return peak_of(peak, magnitude(v));
   } else {
-    constexpr int kVectors = kSize / kLanes, kTogether = smaller(kVectors, 8);
     for (; at + kSize <= count; at += kSize) {
-      Floats v[kVectors];
-      MOE_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
-        MOE_UNROLL for (int i = first; i < first + kTogether; ++i) {
-          v[i] = in_order(fetch(at + i * kLanes, kLanes));
-        }
-        hadamard_within_vectors<kTogether>(v + first);
-      }
-      hadamard_across_vectors(v);
-      MOE_UNROLL for (int i = 0; i < kVectors; ++i) {
-        store(out + at + i * kLanes, v[i]);
-        peak = peak_of(peak, magnitude(v[i]));
-      }
+      const auto in_block = [&](Index i)
+                                __attribute__((always_inline)) { return fetch(at + i, kLanes); };
+      peak = peak_of(peak, hadamard_block<kSize>(in_block, out + at));
     }
     return hadamard<kSize / 2>(fetch, at, count, out, peak);
   }
 }
 
+// Rows mostly follow each other in memory, so this also prefetches what lies beyond the row.
+template <class T>
+MOE_INLINE Ints rotate(const T* from, Index count, const Rotation& rotation, float* out) {
+  constexpr Index kAhead = 4096;
+  const auto prefetch = [=](Index at) __attribute__((always_inline)) {
+    if (at * sizeof(T) % 64 == 0)
+      __builtin_prefetch(reinterpret_cast<const char*>(from) + at * sizeof(T) + kAhead);
+  };
+  const float* const factors = rotation.factors;
+  const auto fetch = [=](Index at, Index n) __attribute__((always_inline)) {
+    return load(from + at, n) * load(factors + at, n);
+  };
+  Ints peak{};
+  Index at = 0;
+  for (; at + kRotationBlock <= count; at += kRotationBlock) {
+    constexpr bool kStartsInBf16 = MOE_MULTIPLIES_BF16 && std::is_same_v<T, Bf16>;
+    const auto in_block = [&](Index i) __attribute__((always_inline)) {
+      prefetch(at + i);
+#if MOE_MULTIPLIES_BF16
+      if constexpr (kStartsInBf16)
+        return dot_bf16(Floats{}, load_pairs_twice(from + at + i),
+                        read<Words>(rotation.first_stage + i));
+#endif
+      return load(from + at + i) * load(factors + i);
+    };
+    peak = peak_of(peak, hadamard_block<kRotationBlock, 1 + kStartsInBf16>(in_block, out + at));
+  }
+  return at == count ? peak : hadamard<kRotationBlock / 2>(fetch, at, count, out, peak);
+}
+
 // Writes the row, rotated if there is a rotation and zero-padded to kBytesPerVector values.
 // Returns its scale, which is NaN if any value is not finite.
-float rotate_row(const Matrix& matrix, Index row, const float* rotation, float* out) {
+float rotate_row(const Matrix& matrix, Index row, const Rotation& rotation, float* out) {
   const Index count = matrix.columns;
-  const Ints peaks = typed(matrix.dtype, matrix.at(row), [=](auto* from) {
-    Ints peak{};
-    if (rotation) {
-      const auto fetch = [=](Index at, Index n) __attribute__((always_inline)) {
-        return load(from + at, n) * load(rotation + at, n);
-      };
-      return hadamard(fetch, 0, count, out, peak);
-    }
-    for (Index at = 0; at < count; at += kLanes) {
-      const Floats v = load(from + at, count - at);
-      store(out + at, v);
-      peak = peak_of(peak, magnitude(v));
-    }
-    return peak;
-  });
+  const Ints peaks =
+      typed(matrix.dtype, matrix.at(row), [&](auto* from) __attribute__((always_inline)) {
+        if (rotation.factors) return rotate(from, count, rotation, out);
+        Ints peak{};
+        for (Index at = 0; at < count; at += kLanes) {
+          const Floats v = load(from + at, count - at);
+          store(out + at, v);
+          peak = peak_of(peak, magnitude(v));
+        }
+        return peak;
+      });
   for (Index at = round_up(count, kLanes); at % kBytesPerVector; at += kLanes)
     store(out + at, Floats{});
-  const std::int32_t peak = reduce(peaks, peak_of);
+  const std::int32_t peak = reduce(peaks, [](Ints a, Ints b) { return peak_of(a, b); });
   if (peak >= kInfinityBits) return NAN;
   const float scale = read<float>(&peak) * (1.0f / 127);
-  return scale < FLT_MIN ? FLT_MIN : scale;
+  return (scale < FLT_MIN ? FLT_MIN : scale) * rotation.gain;
 }
 
 MOE_INLINE float round_up_to_bf16(float scale) {
@@ -127,42 +186,79 @@ MOE_INLINE float round_up_to_bf16(float scale) {
   return read<float>(&bits);
 }
 
-// Rounds rotate_row's output to whole vectors of bytes, each XORed with `flip`.
-MOE_INLINE void round_row(const float* values, Index count, float scale, Word flip, Word* out) {
-  const float inverse = 1 / scale;
-  for (Index at = 0; at < count; at += kBytesPerVector) {
+// Rounds rotate_row's output to `count` bytes, each XORed with `flip`.
+MOE_INLINE void round_row(const float* values, Index count, float scale, const Rotation& rotation,
+                          Word flip, void* out) {
+  if (scale != scale) return void(std::memset(out, flip & 255, count));
+  const float inverse = 1 / scale * rotation.gain;
+  const auto bytes_at = [=](Index at) __attribute__((always_inline)) {
     Floats v[4];
     MOE_UNROLL for (int i = 0; i < 4; ++i) v[i] = load(values + at + i * kLanes) * inverse;
-    write(out + at / 4, (scale == scale ? round_to_bytes(v) : Words{}) ^ flip);
-  }
+    return round_to_bytes(v) ^ flip;
+  };
+  Index at = 0;
+  for (; at + kBytesPerVector <= count; at += kBytesPerVector)
+    write(static_cast<char*>(out) + at, bytes_at(at));
+  if (at == count) return;
+  const Words last = bytes_at(at);
+  std::memcpy(static_cast<char*>(out) + at, &last, count - at);
 }
 
-// Quantises rows [first, last) of x into the rows of `out` that lie `shift` further on.
-void quantize_rows(const Matrix& x, Index first, Index last, const float* rotation,
-                   const Matrix& out, Index shift) {
-  const Index padded = round_up(x.columns, kBytesPerVector);
-  Buffer<float> rotated(padded);
-  Buffer<Word> bytes(padded / 4);
-  for (Index row = first; row < last; ++row) {
-    const float scale = out.scales[row + shift] = rotate_row(x, row, rotation, rotated.data());
-    round_row(rotated.data(), x.columns, scale, 0, bytes.data());
-    std::memcpy(out.at(row + shift), bytes.data(), x.columns);
+// Quantises rows one after another. A row is rounded one turn after it is rotated, which hides the
+// latency of its scale.
+class RowQuantizer {
+ public:
+  explicit RowQuantizer(const Rotation& rotation) : rotation_(rotation) {}
+
+  // Rows [first, last) of x become the first rows of `out`, which may be wider by some padding.
+  template <bool kBf16Scales>
+  void quantize(const Matrix& x, Index first, Index last, Word flip, const Matrix& out) {
+    const Index padded = round_up(x.columns, kBytesPerVector), count = last - first;
+    float* const rotated = rotated_.reserve(2 * padded);
+    for (Index i = 0; i <= count; ++i) {
+      if (i < count) {
+        const float scale = rotate_row(x, first + i, rotation_, rotated + i % 2 * padded);
+        out.scales[i] = kBf16Scales ? round_up_to_bf16(scale) : scale;
+      }
+      if (i > 0)
+        round_row(rotated + (i - 1) % 2 * padded, out.columns, out.scales[i - 1], rotation_, flip,
+                  out.at(i - 1));
+    }
   }
+
+ private:
+  const Rotation& rotation_;
+  Buffer<float> rotated_;
+};
+
+// The rows of x become those of `out` from `first_out` on.
+void quantize_rows(const Matrix& x, const float* factors, const Matrix& out, Index first_out,
+                   int threads) {
+  const Rotation rotation(factors, x.columns);
+  share(divide_up(x.rows, kRowsPerTask), threads, [&](Tasks& tasks) {
+    RowQuantizer quantizer(rotation);
+    for (Index task; tasks.claim(task);) {
+      const Index first = task * kRowsPerTask;
+      Matrix part = out;
+      part.data = out.at(first_out + first);
+      part.scales += first_out + first;
+      quantizer.quantize<false>(x, first, smaller(x.rows, first + kRowsPerTask), 0, part);
+    }
+  });
 }
 
 void quantize(const Matrix& x, const float* rotation, const Matrix& out, int threads) {
-  share_rows(x.rows, threads,
-             [&](Index first, Index last) { quantize_rows(x, first, last, rotation, out, 0); });
+  quantize_rows(x, rotation, out, 0, threads);
 }
 
 // Bytes times their scale, rotated back. They start at a block's first column, as `rotation` does.
 void dequantize_row(const void* from, Index count, float scale, const float* rotation,
                     float* __restrict out) {
   const auto* bytes = static_cast<const std::int8_t*>(from);
-  for (Index i = 0; i < count; ++i) out[i] = bytes[i] * scale;
+  for (Index i = 0; i < count; ++i) out[i] = bytes[i] * (rotation ? 1 : scale);
   if (!rotation) return;
   hadamard([=](Index at, Index n) { return load(out + at, n); }, 0, count, out, Ints{});
-  for (Index i = 0; i < count; ++i) out[i] *= rotation[i];
+  for (Index i = 0; i < count; ++i) out[i] = out[i] * (rotation[i] * kRotationGain) * scale;
 }
 
 void dequantize(const Matrix& x, const float* rotation, const Matrix& out, int threads) {
@@ -170,7 +266,7 @@ void dequantize(const Matrix& x, const float* rotation, const Matrix& out, int t
     Buffer<float> values(round_up(x.columns, kLanes));
     for (Index row = first; row < last; ++row) {
       dequantize_row(x.at(row), x.columns, x.scales[row], rotation, values.data());
-      store_row(out, row, 0, x.columns, values.data());
+      store_rows(out, row, 0, x.columns, {values.data()});
     }
   });
 }

@@ -46,7 +46,7 @@ class OuterProductWorker {
         rows_.list(*next_task, kFloatBlockSteps * Product::kPerWord, sweeper_.upcoming);
       }
       sweeper_.sweep([=](Index row) { return FloatRow{left + row * stride}; }, 0, outputs, block,
-                     {words, nullptr}, steps, store);
+                     {words, nullptr}, steps, store, true);
       block = next;
     }
   }

@@ -81,6 +81,30 @@ MOE_INLINE Words round_to_bytes(const Floats (&v)[4]) {
   return (Words)_mm512_permutexvar_epi32(order, _mm512_packs_epi16(low, high));
 }
 
+MOE_INLINE Words round_to_words(const Floats (&v)[4]) {
+  const __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(v[0]), _mm512_cvtps_epi32(v[1]));
+  const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(v[2]), _mm512_cvtps_epi32(v[3]));
+  const __m512i order = _mm512_set4_epi32(0x0f0b0703, 0x0e0a0602, 0x0d090501, 0x0c080400);
+  return (Words)_mm512_shuffle_epi8(_mm512_packs_epi16(low, high), order);
+}
+
+MOE_INLINE Floats larger_magnitude(Floats a, Floats b) { return _mm512_range_ps(a, b, 0b1011); }
+
+// For dot_bf16: kLanes / 2 neighbouring pairs, each twice.
+MOE_INLINE Words load_pairs_twice(const Bf16* from) {
+  const __m512i twice = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+  return (Words)_mm512_permutexvar_epi32(twice, _mm512_castsi256_si512(read<__m256i>(from)));
+}
+
+// For dot_bf16: word i is first[i] and second[i].
+MOE_INLINE Words load_pairs(const Bf16* first, const Bf16* second) {
+  Halves order;
+  for (int i = 0; i < 2 * kLanes; ++i) order[i] = i / 2 + i % 2 * 2 * kLanes;
+  return (Words)_mm512_permutex2var_epi16(_mm512_castsi256_si512(read<__m256i>(first)),
+                                          (__m512i)order,
+                                          _mm512_castsi256_si512(read<__m256i>(second)));
+}
+
 template <int kDistance>
 MOE_INLINE Floats swap_lanes(Floats v) {
   if constexpr (kDistance >= 4) return _mm512_shuffle_f32x4(v, v, kDistance == 4 ? 0xb1 : 0x4e);
