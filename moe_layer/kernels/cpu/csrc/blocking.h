@@ -14,16 +14,20 @@ namespace {
 
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
-constexpr Index kInt8BlockBytes = 64 << 10;
+// The widest vectors come with the largest caches.
+constexpr Index kInt8BlockBytes = (kLanes < 16 ? 64 : 128) << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
 constexpr Index kRowsOfSumsInL2 = 512;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
+// A sweep of fewer rows is over before the next block can arrive from memory.
+constexpr Index kRowsThatHideArrival = 32;
 constexpr Index kMinDirectDepth = 256;
 
 // An epilogue consumes finished sums, while they are in L1:
 //   void operator()(const Block&, Index first_row, Scratch)   may overwrite a few rows' sums
-//   void list(const Block&, Index row, Chunks&)               names the memory that it will touch
+//   void list(const Block&, Index first_row, Index rows, Chunks&)   names the memory that it will
+//   touch
 
 // The epilogue that writes sums to a matrix, or adds them to it.
 struct StoreRows {
@@ -46,8 +50,9 @@ struct StoreRows {
       return is_f32 ? Sink::f32_past_cache : Sink::bf16_past_cache;
     return is_f32 ? Sink::f32 : Sink::bf16;
   }
-  void list(const Block& block, Index row, Chunks& chunks) const {
-    chunks.add(out.matrix, out.source(row), block.column, count(block));
+  void list(const Block& block, Index first_row, Index rows, Chunks& chunks) const {
+    for (Index row = first_row; row < first_row + rows; ++row)
+      chunks.add(out.matrix, out.source(row), 1, block.column, count(block));
   }
   void operator()(const Block& block, Index first_row, Scratch sums) const {
     for (Index r = 0; r < sums.rows; ++r)
@@ -72,7 +77,6 @@ class Sweeper {
     const bool at_once = block.steps == total_steps;
     float* const sums = sums_.reserve((at_once ? kRows : last - first) * block.width);
     const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
-    Index fetched = 0;
     const Index turns = block.steps / kStepsPerTurn<Product>;
     constexpr bool kStores = std::is_same_v<Epilogue, StoreRows>;
     std::optional<Sink> sink;
@@ -86,19 +90,17 @@ class Sweeper {
 
       chunks_.clear();
       const Index after_next = smaller(last, row + 2 * kRows);
-      for (Index next = row == first ? row : row + kRows; lists && next < after_next; ++next)
-        epilogue.list(block, next, chunks_);
+      if (const Index listed = row == first ? row : row + kRows; lists && listed < after_next)
+        epilogue.list(block, listed, after_next - listed, chunks_);
       for (Index next = row + kRows; !cached && next < after_next; ++next)
         chunks_.add(row_at(next).words + block.first_step,
                     turns * kWordsPerTurn<Product> * sizeof(Word));
       if (!at_once && last - first > kRowsOfSumsInL2 && row + kRows < last)
         chunks_.add(sums + (row + kRows - first) * block.width,
                     kRows * block.width * sizeof(float));
-      const Index taken = smaller(share, upcoming.size() - fetched);
-      chunks_.append(upcoming.data() + fetched, taken);
-      fetched += taken;
+      chunks_.take(upcoming, share);
       const Index all_turns = turns * (block.width / kPanelWidth);
-      Prefetches prefetches{chunks_.data(), chunks_.data() + chunks_.size(),
+      Prefetches prefetches{chunks_.begin(), chunks_.end(),
                             larger(1, all_turns / larger(1, chunks_.size()))};
 
       float* const out = at_once ? sums : sums + (row - first) * block.width;
@@ -201,19 +203,21 @@ class GroupedProduct {
       const Index rows = offsets[1] - offsets[0];
       const bool cached = std::exchange(expert_, whole.expert) == whole.expert &&
                           rows * p.steps_ * Index(sizeof(Word)) <= kPanelBytesInL2;
-      // So short a sweep could not hide the next block's arrival, but quantising it will.
+      // Then quantising the next block's rows is left to prefetch them.
       if (kIsInt8<Product> && p.weights_.matrices && !p.weights_.transposed &&
-          rows <= 2 * kMaxStreamedRows)
+          rows < kRowsThatHideArrival)
         next = nullptr;
       for (Index step = 0; step < p.steps_;) {
         const Block block = from_step<Product>(whole, step, p.steps_);
-        const Panels panels = panels_.fetch(block);
         step += block.steps;
         if (step < p.steps_) {
           panels_.list(from_step<Product>(whole, step, p.steps_), sweeper_.upcoming);
         } else if (next) {
           panels_.list(from_step<Product>(*next, 0, p.steps_), sweeper_.upcoming);
         }
+        const Panels panels =
+            panels_.fetch(block, sweeper_.upcoming,
+                          1 - smaller(rows, kRowsThatHideArrival) / float(kRowsThatHideArrival));
         sweeper_.sweep(row_at, offsets[0], offsets[1], block, panels, p.steps_, epilogue_, cached);
       }
     }
@@ -228,7 +232,7 @@ class GroupedProduct {
       for (Index r = 0; r < count; ++r) rows[r] = row_at(first + r);
       if constexpr (kIsInt8<Product>) {
         block.steps = product_.steps_;
-        const Panels panels = panels_.fetch(block);
+        const Panels panels = panels_.stored(block);
         Prefetches none{};
         char* out_rows[kMaxStreamedRows];
         for (Index r = 0; r < count; ++r)

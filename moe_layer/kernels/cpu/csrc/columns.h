@@ -33,9 +33,11 @@ class ColumnQuantizer {
   // `zero` is kPanelZero, or 0 for signed bytes.
   ColumnQuantizer(bool bf16_scales, Word zero) : bf16_scales_(bf16_scales), zero_(zero) {}
 
-  // Writes panels of `width` columns, of which the first `count` exist, and their scales.
+  // Writes panels of `width` columns, of which the first `count` exist, and their scales. The
+  // trickle advances by one for each value.
   void quantize(RowList from, Index count, Index width, const Rotation& rotation, Word* panels,
-                float* scales) {
+                float* scales, Trickle trickle = {}) {
+    trickle_ = trickle;
     const Index steps = divide_up(from.depth, 4), stride = 4 * steps + 1;
     const Index strip_bytes = kStrip * item_bytes_of(from.dtype);
     Floats* const rotated = rotated_.reserve(kVectors * stride);
@@ -101,10 +103,11 @@ class ColumnQuantizer {
 
   // The stages among kGroups such groups, in place.
   template <int kRows, int kGroups>
-  static MOE_NOINLINE void far_stages(Floats* values, Index stride, Ints* peaks) {
+  MOE_NOINLINE void far_stages(Floats* values, Index stride, Ints* peaks) {
     for (Index vector = 0; vector < kVectors; ++vector, values += stride) {
       Ints peak = peaks[vector];
       for (int row = 0; row < kRows; ++row) {
+        if (row % 4 == 0) trickle_.advance(kGroups * kLanes);
         Floats v[kGroups];
         MOE_UNROLL for (int i = 0; i < kGroups; ++i) v[i] = values[row + i * kRows];
         hadamard_across_vectors<kGroups, 1, 0b101>(v);
@@ -117,8 +120,8 @@ class ColumnQuantizer {
 
   // In blocks of kSize rows from `at` on, then of each smaller power of two that remains.
   template <class T, int kSize = kRotationBlock>
-  static void rotate(const RowList& from, Index at, const Rotation& rotation, Floats* out,
-                     Index stride, Ints* peaks) {
+  void rotate(const RowList& from, Index at, const Rotation& rotation, Floats* out, Index stride,
+              Ints* peaks) {
     constexpr int kRows = smaller(kSize, 16);
     constexpr bool kInBf16 =
         MOE_MULTIPLIES_BF16 && std::is_same_v<T, Bf16> && kSize == kRotationBlock;
@@ -128,6 +131,7 @@ class ColumnQuantizer {
 #if MOE_MULTIPLIES_BF16
         if (kInBf16) factors = rotation.first_stage + (k - at);
 #endif
+        trickle_.advance(kRows * kStrip / 2);
         near_stages<T, kRows, kInBf16>(from.rows + k, from.skipped_bytes, factors, out + k, stride);
       }
       far_stages<kRows, kSize / kRows>(out + at, stride, peaks);
@@ -142,9 +146,10 @@ class ColumnQuantizer {
     return peaks < kInfinityBits ? scales : splat(NAN);
   }
 
-  MOE_NOINLINE void round(const Floats* values, Index steps, Floats inverses, Word* panel) const {
+  MOE_NOINLINE void round(const Floats* values, Index steps, Floats inverses, Word* panel) {
     const Words finite = (Words)(inverses == inverses), zero = Words{} + zero_;
     for (Index step = 0; step < steps; ++step, values += 4) {
+      if (step % 8 == 0) trickle_.advance(8 * kLanes);
       Floats v[4];
       MOE_UNROLL for (int i = 0; i < 4; ++i) v[i] = values[i] * inverses;
       write(panel + step * kPanelWidth, (round_to_words(v) & finite) ^ zero);
@@ -153,6 +158,7 @@ class ColumnQuantizer {
 
   const bool bf16_scales_;
   const Word zero_;
+  Trickle trickle_;         // half in near_stages, and a quarter in each other pass
   Buffer<Floats> rotated_;  // [kVectors, depth]
   Buffer<float> padded_;
   Buffer<char*> padded_rows_;

@@ -17,12 +17,13 @@ struct Activate {
 
   Index parts() const { return activation.gated ? 2 : 1; }
 
-  void list(const Block& block, Index row, Chunks& chunks) const {
+  void list(const Block& block, Index row, Index rows, Chunks& chunks) const {
     const Index unit = block.column >> activation.gated, units = block.width >> activation.gated;
-    for (const Matrix* matrix : {term, z})
-      for (Index part = 0; matrix && part < parts(); ++part)
-        chunks.add(*matrix, row, part * hidden.columns + unit, units);
-    chunks.add(hidden, row - first_row, unit, units);
+    for (Index part = 0; part < parts(); ++part) {
+      if (term) chunks.add(*term, row, rows, part * hidden.columns + unit, units);
+      if (z) chunks.add(*z, row, rows, part * hidden.columns + unit, units);
+    }
+    chunks.add(hidden, row - first_row, rows, unit, units);
   }
 
   void operator()(const Block& block, Index row, Scratch sums) const {
@@ -83,14 +84,14 @@ struct ActivateBackward {
   float* band_dprobs;  // [rows, bands]
   Index bands;
 
-  void list(const Block& block, Index row, Chunks& chunks) const {
+  void list(const Block& block, Index row, Index rows, Chunks& chunks) const {
     for (Index column = block.column; column < z.columns; column += hidden.columns) {
       const Index count = smaller(block.width, hidden.columns - block.column);
-      chunks.add(z, row, column, count);
-      chunks.add(dz, row, column, count);
+      chunks.add(z, row, rows, column, count);
+      chunks.add(dz, row, rows, column, count);
     }
-    chunks.add(hidden, row, block.column, block.width);
-    if (term) chunks.add(*term, row, block.column, block.width);
+    chunks.add(hidden, row, rows, block.column, block.width);
+    if (term) chunks.add(*term, row, rows, block.column, block.width);
   }
 
   void operator()(const Block& block, Index row, Scratch all_sums) const {

@@ -116,12 +116,18 @@ class WeightPanels {
   explicit WeightPanels(const Weights& weights)
       : weights_(weights), rotation_(weights.rotation, weights.depth), row_quantizer_(rotation_) {}
 
-  // Valid until the next call.
-  Panels fetch(const Block& block) {
+  Panels stored(const Block& block) const {
+    const Index column = block.expert * weights_.columns() + block.column;
+    return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};
+  }
+
+  // Valid until the next call. If the block is quantised down its columns, which gives the
+  // processor no stream to follow, `share` of `upcoming` is prefetched meanwhile.
+  Panels fetch(const Block& block, Chunks& upcoming, float share) {
     if (is_stored()) return stored(block);
     Word* words = words_.reserve(block.width * block.steps);
     float* scales = scales_.reserve(block.width);
-    pack(block, words, scales);
+    pack(block, words, scales, {upcoming, share, block.width * block.steps * Product::kPerWord});
     return {words, scales};
   }
 
@@ -136,18 +142,17 @@ class WeightPanels {
     for (Index column = block.column; column < block.column + block.width; column += most) {
       const Run run = run_at(weights_, block.expert, column, most);
       if (weights_.transposed) {
-        for (Index k = first; run.count && k < first + count; ++k)
-          chunks.add(run.matrix, k, run.first, run.count);
+        chunks.add(run.matrix, first, count, run.first, run.count);
       } else {
-        for (Index i = 0; i < run.count; ++i) chunks.add(run.matrix, run.first + i, first, count);
+        chunks.add(run.matrix, run.first, run.count, first, count);
       }
     }
   }
 
-  void pack(const Block& block, Word* words, float* scales) {
+  void pack(const Block& block, Word* words, float* scales, Trickle trickle = {}) {
     if (weights_.transposed && !weights_.gated) {
       if constexpr (kIsInt8<Product>) {
-        return quantize_transposed(block, words, scales);
+        return quantize_transposed(block, words, scales, trickle);
       } else {
         return pack_transposed(block, words);
       }
@@ -170,11 +175,6 @@ class WeightPanels {
  private:
   bool is_stored() const { return weights_.packed.words && !weights_.transposed; }
 
-  Panels stored(const Block& block) const {
-    const Index column = block.expert * weights_.columns() + block.column;
-    return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};
-  }
-
   UnpackedRows unpacked(const Block& block) const {
     return {weights_, block.expert, block.column, block.width};
   }
@@ -196,7 +196,7 @@ class WeightPanels {
     pack_down_rows<Product>(matrix.dtype, row_at, weights_.depth, count, block, words);
   }
 
-  void quantize_transposed(const Block& block, Word* words, float* scales) {
+  void quantize_transposed(const Block& block, Word* words, float* scales, Trickle trickle) {
     const Index count = smaller(block.width, weights_.outputs - block.column),
                 depth = weights_.depth;
     Matrix matrix;
@@ -211,7 +211,8 @@ class WeightPanels {
     }
     char** const rows = row_list_.reserve(depth);
     for (Index k = 0; k < depth; ++k) rows[k] = matrix.at(k);
-    columns_.quantize({rows, depth, matrix.dtype, 0}, count, block.width, rotation_, words, scales);
+    columns_.quantize({rows, depth, matrix.dtype, 0}, count, block.width, rotation_, words, scales,
+                      trickle);
   }
 
   // Copies `count` values from `first` on, of a transposed matrix's outputs, into rows.

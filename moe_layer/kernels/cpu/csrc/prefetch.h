@@ -21,35 +21,64 @@ struct Chunk {
   }
 };
 
-// A list that is filled in every few microseconds, so it checks its room once for each range.
+// A queue that is filled every few microseconds, so it checks its room once for many ranges.
 class Chunks {
  public:
-  MOE_INLINE void add(const void* start, Index bytes) {
-    Chunk* to = extend(divide_up(bytes, Chunk::kBytes));
-    for (Index at = 0; at < bytes; at += Chunk::kBytes)
-      *to++ = {reinterpret_cast<std::uintptr_t>(start) + at};
+  // `ranges` of `bytes` each, which begin `stride` bytes apart.
+  MOE_INLINE void add(const void* start, Index bytes, Index ranges = 1, Index stride = 0) {
+    if (stride == bytes) bytes *= std::exchange(ranges, 1);
+    Chunk* to = extend(ranges * divide_up(bytes, Chunk::kBytes));
+    for (auto first = reinterpret_cast<std::uintptr_t>(start); ranges--; first += stride)
+      for (Index at = 0; at < bytes; at += Chunk::kBytes) *to++ = {first + at};
   }
-  MOE_INLINE void add(const Matrix& matrix, Index row, Index column, Index count) {
-    add(matrix.at(row, column), count * matrix.item_bytes);
+  MOE_INLINE void add(const Matrix& matrix, Index row, Index rows, Index column, Index columns) {
+    add(matrix.at(row, column), columns * matrix.item_bytes, rows, matrix.row_bytes);
   }
-  void append(const Chunk* chunks, Index count) { std::copy_n(chunks, count, extend(count)); }
-  void clear() { size_ = 0; }
-  Index size() const { return size_; }
-  const Chunk* data() const { return room_.data(); }
+  // Moves up to `count` from the front of another queue.
+  void take(Chunks& from, Index count) {
+    count = smaller(count, from.size());
+    std::copy_n(from.begin(), count, extend(count));
+    from.first_ += count;
+  }
+  MOE_INLINE void prefetch_next() {
+    if (first_ < last_) room_[first_++].prefetch();
+  }
+  void clear() { first_ = last_ = 0; }
+  Index size() const { return last_ - first_; }
+  const Chunk* begin() const { return room_.data() + first_; }
+  const Chunk* end() const { return room_.data() + last_; }
 
  private:
   MOE_INLINE Chunk* extend(Index count) {
-    if (size_ + count > Index(room_.size())) room_.resize(2 * (size_ + count));
-    return room_.data() + std::exchange(size_, size_ + count);
+    if (last_ + count > Index(room_.size())) room_.resize(2 * (last_ + count));
+    return room_.data() + std::exchange(last_, last_ + count);
   }
 
   std::vector<Chunk> room_;
-  Index size_ = 0;
+  Index first_ = 0, last_ = 0;
+};
+
+// Prefetches from a queue in step with other work.
+class Trickle {
+ public:
+  Trickle() = default;
+  // `share` of the queue, over `units` of work.
+  Trickle(Chunks& chunks, float share, Index units)
+      : chunks_(&chunks), rate_(share * chunks.size() * kOne / units) {}
+
+  MOE_INLINE void advance(Index units) {
+    for (owed_ += units * rate_; owed_ >= kOne; owed_ -= kOne) chunks_->prefetch_next();
+  }
+
+ private:
+  static constexpr Index kOne = 1 << 16;
+  Chunks* chunks_ = nullptr;
+  Index rate_ = 0, owed_ = 0;
 };
 
 // For memory that is read straight through: asks for the `bytes` that lie a little beyond `at`.
+template <Index kDistance = 1280>
 MOE_INLINE void prefetch_stream(const void* at, Index bytes) {
-  constexpr Index kDistance = 1280;
   const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + kDistance;
   MOE_UNROLL for (Index line = 0; line < bytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));

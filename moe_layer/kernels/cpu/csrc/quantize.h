@@ -3,6 +3,7 @@
 #pragma once
 
 #include "convert.h"
+#include "prefetch.h"
 
 namespace moe {
 namespace {
@@ -36,15 +37,15 @@ struct Rotation {
   float gain;
 #if MOE_MULTIPLIES_BF16
   // With these, dot_bf16 gives a whole block's first stage: pair i's sum at 2 i, and its difference
-  // after that.
-  alignas(64) Word first_stage[kRotationBlock];
+  // after that. A row's are in the order of hadamard_of_32s.
+  alignas(64) Word first_stage[kRotationBlock], first_stage_of_row[kRotationBlock];
 #endif
 
   Rotation(const float* factors, [[maybe_unused]] Index depth)
       : factors(factors), gain(factors ? kRotationGain : 1) {
 #if MOE_MULTIPLIES_BF16
     for (Word i = 0; factors && depth >= kRotationBlock && i < kRotationBlock; ++i)
-      first_stage[i] =
+      first_stage_of_row[first_stage_place(i)] = first_stage[i] =
           read<Word>(factors + (i & ~1)) >> 16 | (read<Word>(factors + (i | 1)) ^ i << 31);
 #endif
   }
@@ -94,17 +95,9 @@ Floats hadamard_short_blocks(Floats v, int count) {
   return v;
 }
 
-// Transforms kSize values, of which fetch(i) gives those from i on, after the stages below
-// kDistance. Returns their peak magnitude.
-template <int kSize, int kDistance = 1, class Fetch>
-MOE_INLINE Ints hadamard_block(Fetch fetch, float* out) {
-  constexpr int kVectors = kSize / kLanes, kTogether = smaller(kVectors, 8);
-  Floats v[kVectors];
-  MOE_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
-    MOE_UNROLL for (int i = first; i < first + kTogether; ++i) v[i] = in_order(fetch(i * kLanes));
-    hadamard_within_vectors<kTogether, kDistance>(v + first);
-  }
-  hadamard_across_vectors(v);
+// Returns the block's peak magnitude.
+template <int kVectors>
+MOE_INLINE Ints store_block(const Floats (&v)[kVectors], float* out) {
   MOE_UNROLL for (int i = 0; i < kVectors; ++i) store(out + i * kLanes, v[i]);
   return magnitude(largest<kVectors>(v));
 }
@@ -119,10 +112,17 @@ MOE_INLINE Ints hadamard(Fetch fetch, Index at, Index count, float* out, Ints pe
     store(out + at, v);
     return peak_of(peak, magnitude(v));
   } else {
+    constexpr int kVectors = kSize / kLanes, kTogether = smaller(kVectors, 8);
     for (; at + kSize <= count; at += kSize) {
-      const auto in_block = [&](Index i)
-                                __attribute__((always_inline)) { return fetch(at + i, kLanes); };
-      peak = peak_of(peak, hadamard_block<kSize>(in_block, out + at));
+      Floats v[kVectors];
+      MOE_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+        MOE_UNROLL for (int i = first; i < first + kTogether; ++i) {
+          v[i] = in_order(fetch(at + i * kLanes, kLanes));
+        }
+        hadamard_within_vectors<kTogether>(v + first);
+      }
+      hadamard_across_vectors(v);
+      peak = peak_of(peak, store_block(v, out + at));
     }
     return hadamard<kSize / 2>(fetch, at, count, out, peak);
   }
@@ -132,29 +132,27 @@ MOE_INLINE Ints hadamard(Fetch fetch, Index at, Index count, float* out, Ints pe
 template <class T>
 MOE_INLINE Ints rotate(const T* from, Index count, const Rotation& rotation, float* out) {
   constexpr Index kAhead = 4096;
-  const auto prefetch = [=](Index at) __attribute__((always_inline)) {
-    if (at * sizeof(T) % 64 == 0)
-      __builtin_prefetch(reinterpret_cast<const char*>(from) + at * sizeof(T) + kAhead);
-  };
-  const float* const factors = rotation.factors;
-  const auto fetch = [=](Index at, Index n) __attribute__((always_inline)) {
-    return load(from + at, n) * load(factors + at, n);
-  };
   Ints peak{};
   Index at = 0;
   for (; at + kRotationBlock <= count; at += kRotationBlock) {
-    constexpr bool kStartsInBf16 = MOE_MULTIPLIES_BF16 && std::is_same_v<T, Bf16>;
-    const auto in_block = [&](Index i) __attribute__((always_inline)) {
-      prefetch(at + i);
+    prefetch_stream<kAhead>(from + at, kRotationBlock * sizeof(T));
 #if MOE_MULTIPLIES_BF16
-      if constexpr (kStartsInBf16)
-        return dot_bf16(Floats{}, load_pairs_twice(from + at + i),
-                        read<Words>(rotation.first_stage + i));
+    if constexpr (std::is_same_v<T, Bf16>) {
+      Floats v[kRotationBlock / kLanes];
+      hadamard_of_32s(from + at, rotation.first_stage_of_row, v);
+      hadamard_across_vectors<kRotationBlock / kLanes, 32 / kLanes, 0b110>(v);
+      peak = peak_of(peak, store_block(v, out + at));
+      continue;
+    }
 #endif
-      return load(from + at + i) * load(factors + i);
-    };
-    peak = peak_of(peak, hadamard_block<kRotationBlock, 1 + kStartsInBf16>(in_block, out + at));
+    const auto fetch =
+        [from = from + at, factors = rotation.factors](Index i, Index n)
+            __attribute__((always_inline)) { return load(from + i, n) * load(factors + i, n); };
+    peak = hadamard(fetch, 0, kRotationBlock, out + at, peak);
   }
+  const auto fetch =
+      [=, factors = rotation.factors](Index i, Index n)
+          __attribute__((always_inline)) { return load(from + i, n) * load(factors + i, n); };
   return at == count ? peak : hadamard<kRotationBlock / 2>(fetch, at, count, out, peak);
 }
 

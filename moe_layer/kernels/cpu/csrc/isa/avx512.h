@@ -90,12 +90,6 @@ MOE_INLINE Words round_to_words(const Floats (&v)[4]) {
 
 MOE_INLINE Floats larger_magnitude(Floats a, Floats b) { return _mm512_range_ps(a, b, 0b1011); }
 
-// For dot_bf16: kLanes / 2 neighbouring pairs, each twice.
-MOE_INLINE Words load_pairs_twice(const Bf16* from) {
-  const __m512i twice = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
-  return (Words)_mm512_permutexvar_epi32(twice, _mm512_castsi256_si512(read<__m256i>(from)));
-}
-
 // For dot_bf16: word i is first[i] and second[i].
 MOE_INLINE Words load_pairs(const Bf16* first, const Bf16* second) {
   Halves order;
@@ -110,6 +104,37 @@ MOE_INLINE Floats swap_lanes(Floats v) {
   if constexpr (kDistance >= 4) return _mm512_shuffle_f32x4(v, v, kDistance == 4 ? 0xb1 : 0x4e);
   return _mm512_permute_ps(v, kDistance == 1 ? 0xb1 : 0x4e);
 }
+
+// The Hadamard transform of each 32 values, for which shuffles are the bottleneck. The loads
+// duplicate pairs, and dot_bf16 makes their sums and differences. Each later stage trades a bit of
+// the lane for that of the vector, and the last trade restores the values' order.
+template <int kCount>
+MOE_INLINE void hadamard_of_32s(const Bf16* from, const Word* first_stage, Floats (&v)[kCount]) {
+  MOE_UNROLL for (int i = 0; i < kCount; i += 2) {
+    Words even, odd;
+    const auto& pairs = *reinterpret_cast<const char (*)[sizeof(Words)]>(from + i * kLanes);
+    asm("vmovsldup %2, %0\n\tvmovshdup %2, %1" : "=v"(even), "=v"(odd) : "m"(pairs));
+    v[i] = in_order(dot_bf16(Floats{}, even, read<Words>(first_stage + i * kLanes)));
+    v[i + 1] = in_order(dot_bf16(Floats{}, odd, read<Words>(first_stage + (i + 1) * kLanes)));
+  }
+  MOE_UNROLL for (int stage = 0; stage < 4; ++stage) {
+    MOE_UNROLL for (int i = 0; i < kCount; i += 2) {
+      Floats a = v[i], b = v[i + 1];
+      if (stage == 1) {
+        a = _mm512_shuffle_ps(v[i], v[i + 1], 0x44);
+        b = _mm512_shuffle_ps(v[i], v[i + 1], 0xee);
+      } else if (stage > 1) {
+        a = _mm512_shuffle_f32x4(v[i], v[i + 1], 0x88);
+        b = _mm512_shuffle_f32x4(v[i], v[i + 1], 0xdd);
+      }
+      v[i] = in_order(a + b);
+      v[i + 1] = in_order(stage % 2 ? a - b : subtract_beside(a, b));
+    }
+  }
+}
+
+// Where the factor of value `i` lies in hadamard_of_32s' `first_stage`.
+constexpr int first_stage_place(int i) { return (i & ~30) | (i & 2) << 3 | (i & 28) >> 1; }
 
 MOE_INLINE unsigned lane_mask(Ints truth) { return _mm512_movepi32_mask((__m512i)truth); }
 

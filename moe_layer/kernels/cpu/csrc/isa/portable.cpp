@@ -1,9 +1,9 @@
 // Any CPU: four lanes in the compiler's generic vectors. Each function states the contract that
 // its namesake in every other instruction set keeps.
 #define MOE_LANES 4
-// Whether there is a dot_bf16, as in avx512.h.
+// Whether there are dot_bf16, load_pairs and hadamard_of_32s, as in avx512.h.
 #define MOE_MULTIPLIES_BF16 0
-// Whether there is a dot_int8_pair, as in avx2.cpp.
+// Whether there is a dot_int8_pair, as in avx2.h.
 #define MOE_PAIRS_INT8_STEPS 0
 // Whether there are multiply_int8_matrices and matrices_to_rows, as in neon_i8mm.cpp.
 #define MOE_MULTIPLIES_INT8_MATRICES 0
@@ -21,7 +21,8 @@ constexpr Word kPanelByteOffset = 128;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// sums + the dot product of a panel's four bytes and a row's four signed ones, wrapping.
+// sums + the dot product of a panel's four bytes and a row's four signed ones, wrapping. Unless
+// kPanelByteOffset is 128, `signed_bytes` must be the same in every lane.
 MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) {
   typedef std::uint16_t Unsigned __attribute__((vector_size(16)));
   typedef std::int16_t Signed __attribute__((vector_size(16)));
