@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_layer import MoEConfig, MoELayer
+from moe_layer.kernels import Precision
 from moe_layer.kernels.backends import why_not
 
 from .workload import Shape
@@ -29,6 +30,7 @@ SHAPES = {
     "tiny": Shape(48, 64, 32, 4, 2),  # to try this script
 }
 _ERROR_LIMIT = 0.035
+_INT8_FULL_ERROR_LIMIT = 0.05  # as in the tests
 _CHECKED_TOKENS = 256
 _BYTES_PER_WEIGHT = 6  # itself, its gradient, an int8 copy, and room for activations
 
@@ -76,9 +78,9 @@ def with_transformers(layer: MoELayer) -> Forward:
     return lambda x: block(x[None])[0]
 
 
-def _in_float(layer: MoELayer) -> MoELayer:
+def _twin(layer: MoELayer, precision: Precision) -> MoELayer:
     """With the same parameters."""
-    twin = MoELayer(replace(layer.config, precision="float"), None, "meta", torch.bfloat16)
+    twin = MoELayer(replace(layer.config, precision=precision), None, "meta", torch.bfloat16)
     twin.load_state_dict(layer.state_dict(keep_vars=True), assign=True)
     return twin
 
@@ -156,7 +158,8 @@ def compare(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
 
     builders: dict[str, Callable[[], Forward]] = {
         "moe_layer int8": lambda: layer,
-        "moe_layer bf16": lambda: _in_float(layer),
+        "moe_layer int8_full": lambda: _twin(layer, "int8_full"),
+        "moe_layer bf16": lambda: _twin(layer, "float"),
         "torch._grouped_mm": lambda: partial(with_grouped_mm, layer),
         "transformers": lambda: with_transformers(layer),
     }
@@ -171,12 +174,12 @@ def compare(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
         except (ImportError, RuntimeError) as obstacle:
             if not is_peer:
                 raise
-            print(f"  {label:18} did not run: {str(obstacle).splitlines()[0]}")
+            print(f"  {label:19} did not run: {str(obstacle).splitlines()[0]}")
             continue
-        is_right = error < _ERROR_LIMIT
+        is_right = error < (_INT8_FULL_ERROR_LIMIT if "int8_full" in label else _ERROR_LIMIT)
         all_right &= is_right
         print(
-            f"  {label:18} forward {first * 1e3:8.2f} ms, step {whole * 1e3:8.2f} ms, "
+            f"  {label:19} forward {first * 1e3:8.2f} ms, step {whole * 1e3:8.2f} ms, "
             f"{operations / whole / 1e12:4.0f} TFLOPS, error {error:.1%}",
             "" if is_right else "WRONG",
             flush=True,

@@ -3,12 +3,14 @@
 import copy
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.npu import target
 from support.oracle import (
+    INT8_FULL_LIMIT,
     INT8_LIMIT,
     Problem,
     assert_same_bits,
@@ -22,11 +24,12 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_layer
 from moe_layer.functional import moe
+from moe_layer.kernels.ascend import runtime
 
 __test__ = target.is_ready()
 pytestmark = target.needs(npus=2)
 DISPATCH, COMBINE = "moe_distribute_dispatch_v2", "moe_distribute_combine_v2"
-LIMITS = {"float": 2**-7, "int8": INT8_LIMIT}
+LIMITS = {"float": 2**-7, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
 HIDDEN = 1024  # the least that every chip takes
 
 
@@ -70,9 +73,11 @@ def test_mc2_goes_in_chunks_and_matches_the_loop(chip, chunks):
         (torch.bfloat16, "int8", False),
         (torch.bfloat16, "float", True),
         (torch.float16, "int8", True),
+        (torch.float16 if chip == "A3" else torch.bfloat16, "int8_full", False),
     ]:
         problem = make(600, dtype=dtype, experts=6, top_k=3, bias=True)
         problem.ids[::5, 1], problem.ids[::7], problem.leaves["x"][1] = -1, -1, 0
+        problem.dy[2] = 0
         calls = check(problem, counts, precision=precision, strategy="mc2", recompute=recompute)
         assert calls[DISPATCH] == calls[COMBINE] == 2 * chunks
 
@@ -80,8 +85,17 @@ def test_mc2_goes_in_chunks_and_matches_the_loop(chip, chunks):
 @on_ranks(2)
 def test_mc2_delivers_the_int8_rows_of_our_own_wire():
     problem = make(40, top_k=1)
-    ours, theirs = (step(problem, [25, 15], strategy=name)[0] for name in ("alltoall", "mc2"))
-    assert_same_bits(theirs, ours)
+    problem.dy *= torch.logspace(-20, 0, 40)[:, None]
+    operators = runtime.torch_npu()
+    dispatch = operators.npu_moe_distribute_dispatch_v2
+    for precision, modes in (("int8", [2, 0]), ("int8_full", [2, 2])):
+        with mock.patch.object(operators, f"npu_{DISPATCH}", side_effect=dispatch) as spy:
+            ours, theirs = (
+                step(problem, [25, 15], strategy=name, precision=precision)[0]
+                for name in ("alltoall", "mc2")
+            )
+        assert_same_bits(theirs, ours)
+        assert [call.kwargs["quant_mode"] for call in spy.call_args_list] == modes
 
 
 @on_ranks(2)
@@ -110,6 +124,12 @@ def test_nan_and_inf_stay_in_their_tokens_under_mc2():
         got, _ = step(problem, [8, 8], precision=precision, strategy="mc2")
         spoilt = (~got["y"].isfinite()).any(1).nonzero().flatten().tolist()
         assert spoilt == [[], [1, 4]][dist.get_rank()]
+
+    problem = make(16)
+    problem.dy[9], problem.dy[12, 3] = torch.nan, torch.inf
+    got, _ = step(problem, [8, 8], precision="int8_full", strategy="mc2")
+    spoilt = (~got["x"].isfinite()).any(1).nonzero().flatten().tolist()
+    assert spoilt == [[], [1, 4]][dist.get_rank()]
 
 
 @on_ranks(2)

@@ -4,7 +4,15 @@ import pytest
 import torch
 from support.npu import target
 from support.npu.rules import LimitError
-from support.oracle import FP32_LIMIT, INT8_LIMIT, Problem, assert_same_bits, assert_within, error
+from support.oracle import (
+    FP32_LIMIT,
+    INT8_FULL_LIMIT,
+    INT8_LIMIT,
+    Problem,
+    assert_same_bits,
+    assert_within,
+    error,
+)
 
 from moe_layer.kernels import Matrices, OuterProduct, select
 from moe_layer.kernels.ascend import quantization, runtime
@@ -35,14 +43,33 @@ def test_a_step_runs_on_the_vendors_operators():
     }
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+def test_int8_full_leaves_only_the_weight_gradients_in_sixteen_bits(dtype, monkeypatch):
+    operators, seen = runtime.torch_npu(), []
+
+    def spy_on(name):
+        operator = getattr(operators, name)
+
+        def spy(first, *rest, **options):
+            seen.append((first[0] if isinstance(first, list) else rest[0]).dtype)
+            return operator(first, *rest, **options)
+
+        monkeypatch.setattr(operators, name, spy)
+
+    spy_on("npu_grouped_matmul")
+    spy_on("npu_grouped_matmul_add_")
+    target.run(Problem.make(dtype=dtype), precision="int8_full")
+    assert seen == [torch.int8] * 4 + [torch.bfloat16] * 2
+
+
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("precision", ["float", "int8"])
+@pytest.mark.parametrize("precision", ["float", "int8", "int8_full"])
 def test_zero_nan_and_unused_rows_keep_to_themselves(dtype, precision):
     problem = Problem.make(40, 200, 70, dtype=dtype)
     problem.leaves["x"][0], problem.ids[1], problem.ids[2, 0] = 0, -1, -1
     problem.leaves["down"][1, 5] = 0
     clean = target.run(problem, precision=precision)
-    assert_within(clean, problem.wanted(), INT8_LIMIT)
+    assert_within(clean, problem.wanted(), INT8_FULL_LIMIT if "full" in precision else INT8_LIMIT)
     assert not clean["y"][:2].any()
     problem.leaves["x"][1] = problem.dy[1] = problem.leaves["probs"][2, 0] = torch.nan
     assert_same_bits(target.run(problem, precision=precision), clean)

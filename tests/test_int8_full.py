@@ -59,8 +59,7 @@ def test_a_faint_tokens_gradient_is_as_good_as_a_loud_ones(backend):
 
 
 def test_rotation_spreads_a_loud_token_over_the_summed_rows(backend):
-    if backend == "ascend":
-        pytest.skip("its weight gradients are not in int8")
+    """Ascend keeps this product in 16 bits, where a loud token does no harm either way."""
     kernels = select(backend, torch.get_default_device(), torch.float32)
     left, right = torch.randn(2, 256, 48)
     left[5], right[5] = 100 * left[5], 0
@@ -68,7 +67,7 @@ def test_rotation_spreads_a_loud_token_over_the_summed_rows(backend):
     for rotate in (True, False):
         kernels.int8_weight_gradient(terms, got := torch.empty(1, 48, 48), False, rotate)
         errors.append(error(got[0], left.T @ right))
-    assert errors[0] < errors[1] / 3
+    assert max(errors) < 2**-8 if backend == "ascend" else errors[0] < errors[1] / 3
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

@@ -7,10 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from support import interpreter
 from support.commands import PYTHON, run
 from support.oracle import (
     FP32_LIMIT,
+    INT8_FULL_LIMIT,
     INT8_LIMIT,
     STRATEGIES,
     Problem,
@@ -22,7 +24,7 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 from moe_layer.comm import pairwise, transport
-from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, select
+from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
 from moe_layer.kernels import triton as package
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -52,6 +54,128 @@ def test_the_tiles_of_gpus_match_the_loop(backend, monkeypatch, architecture, hi
     problem = Problem.make(200, hidden, width, 3, 1, torch.bfloat16, bias=True)
     problem.ids = torch.tensor([0] * 129 + [-1] * 4 + [2] * 67)[:, None]
     assert_within(problem.run(backend=backend), problem.wanted(), INT8_LIMIT)
+
+
+@on_triton
+def test_int8_gradients_meet_a_released_packs_transpose(backend):
+    kernels, weights = kernels_of(backend, "sm_90"), torch.randn(2, 144, 144)
+    dy, z = REFERENCE.quantize(torch.randn(70, 144), True), torch.randn(70, 288).bfloat16()
+    routes = Routes.sort(torch.ones(70, 1, dtype=torch.int64), 2)
+    rest = routes, torch.rand(70), Activation.named("swiglu"), z, torch.randn(70, 144)
+    packed = REFERENCE.pack(weights, True, False).mT
+    got, wanted = (k.down_backward(dy, packed, *rest) for k in (kernels, REFERENCE))
+    # The bf16 copy of the weights sends some of them to the other int8 neighbour.
+    assert max(map(error, got, wanted)) < 0.015
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Fresh tensors hold NaN, or the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@on_triton
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("architecture", "height", "width", "counts"),
+    [
+        ("sm_90", 80, 144, [[1030, 0], [70, 0]]),
+        ("sm_100", 80, 80, [[0, 1000], [0, 130]]),
+        ("gfx942", 5, 7, [[100, 0, 1], [29, 0, 0]]),
+        (None, 16, 32, [[2100]]),  # so many that programs share them
+    ],
+)
+def test_int8_weight_gradients_are_the_references_of_padded_rows(
+    backend, architecture, height, width, counts
+):
+    terms, x = [], torch.randn(50, width).bfloat16()
+    for each in counts:
+        offsets, rows = torch.tensor([0, *each]).cumsum(0), sum(each)
+        dz, gather = torch.randn(rows + 3, height).bfloat16(), torch.randint(50, (rows + 3,))
+        dz[rows:], gather[rows:] = torch.nan, 2**40
+        terms.append(OuterProduct(dz, x, offsets, right_gather=gather))
+    got = Matrices(tuple(torch.full((height, width), -0.0) for _ in counts[0]))
+    kernels_of(backend, architecture).int8_weight_gradient(terms, got, True, True)
+
+    for expert, matrix in enumerate(got):
+        spans = [(t, slice(*t.offsets[expert : expert + 2].tolist())) for t in terms]
+        left = torch.cat([t.left[span] for t, span in spans])
+        right = torch.cat([x[t.right_gather[span]] for t, span in spans])
+        left, right = (F.pad(side, (0, 0, 0, -len(side) % int8.BLOCK)) for side in (left, right))
+        padded = OuterProduct(left, right, torch.tensor([0, len(left)]))
+        wanted = torch.empty(1, height, width)
+        REFERENCE.int8_weight_gradient([padded], wanted, False, True)
+        # Other cuts would differ by 1e-2. Near ties, which bf16 rows often make, account for this.
+        assert error(matrix, wanted[0]) < 1e-3
+        assert len(left) or matrix.signbit().all()
+
+
+@on_triton
+@pytest.mark.parametrize("rotate", [True, False])
+def test_nan_and_inf_spoil_their_own_lines_of_an_int8_weight_gradient(backend, rotate):
+    left, right = torch.randn(2, 20, 16)
+    left[3, 5], right[3], right[12, 7] = torch.nan, 0, -torch.inf
+    terms, got = [OuterProduct(left, right, torch.tensor([0, 10, 20]))], torch.empty(2, 16, 16)
+    kernels_of(backend).int8_weight_gradient(terms, got, False, rotate)
+    spoilt = torch.zeros_like(got, dtype=torch.bool)
+    spoilt[0, 5] = spoilt[1, :, 7] = True
+    assert torch.equal(~got.isfinite(), spoilt)
+
+
+@on_triton
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "gfx942", "interpreter"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_number_of_rows_chooses_nothing_that_orders_a_floating_sum(
+    backend, architecture, dtype
+):
+    from moe_layer.kernels.triton.kernels import TritonKernels
+    from moe_layer.kernels.triton.launch import Launcher
+
+    def launches(rows, is_strided=False):
+        seen = []
+
+        class Recorder(Launcher):
+            def __call__(self, kernel, grid, *arguments, **options):
+                # Integer sums have no order, and without fusion neither have their epilogues.
+                is_exact = arguments[0].dtype == torch.int8 and not options["enable_fp_fusion"]
+                seen.append((kernel.__name__, None if is_exact else options))
+
+        kernels = TritonKernels(Recorder(torch.get_default_device(), architecture, 8))
+        x = torch.empty(rows, 512 + is_strided, dtype=dtype)[:, :512]
+        routes = Routes.sort(torch.zeros(rows, 1, dtype=torch.int64), 2)
+        rest = None, routes, torch.empty(rows), Activation.named("swiglu"), None
+        for operand in (kernels.quantize(x, True), x):
+            hidden, _ = kernels.gate_up(operand, x.new_empty(2, 768, 512), *rest)
+            kernels.matmul_sum(hidden, x.new_empty(2, 512, 384), routes, torch.empty(rows, 512))
+        for experts, outputs, depth in [(1, 256, 512), (2, 16, 512), (2, 512, 16), (2, 512, 1)]:
+            weights, offsets = x.new_empty(experts, outputs, depth), routes.offsets[: experts + 1]
+            kernels.matmul(x[:, :depth], weights, offsets, torch.float32)
+        return seen
+
+    wanted = launches(1)
+    for rows in (1, 2, 17, 130, 4096):
+        assert launches(rows) == launches(rows, is_strided=True) == wanted
+
+
+@on_triton
+def test_a_row_has_the_same_bits_alone_and_in_a_batch(backend):
+    kernels, x, weights = kernels_of(backend), torch.randn(150, 200), torch.randn(1, 48, 200)
+
+    def results(x):
+        routes = Routes.sort(torch.zeros(len(x), 1, dtype=torch.int64), 1)
+        rest = weights[:, :, 0], routes, torch.ones(len(x)), Activation.named("swiglu"), None
+        hidden, _ = kernels.gate_up(kernels.quantize(x, True), weights, *rest)
+        products = (
+            kernels.matmul(rows, weights[:, :, :depth], routes.offsets, torch.float32)
+            for rows, depth in ((hidden, 24), (x, 200), (x[:, :4], 4))
+        )
+        return torch.cat([*products], dim=1)
+
+    together = results(x)
+    for row in (0, 37, 63, 149):
+        assert torch.equal(results(x[row : row + 1])[0], together[row])
 
 
 @on_triton
@@ -148,6 +272,12 @@ def test_offsets_past_32_bits(backend):
     arguments = rows, torch.randn(1, 16, 16), torch.tensor([0, 2]), torch.float32, gather
     assert error(kernels_of(backend).matmul(*arguments), REFERENCE.matmul(*arguments)) < 1e-6
 
+    floats, got = values.view(torch.bfloat16), torch.empty(1, 8, 8)
+    floats[gather] = picked = torch.randn(2, 8).bfloat16()
+    term = OuterProduct(floats, picked, torch.tensor([0, 2]), left_gather=gather)
+    kernels_of(backend).int8_weight_gradient([term], got, False, True)
+    assert error(got[0], picked.float().T @ picked.float()) < 0.02
+
 
 @on_triton
 def test_what_fresh_memory_holds_changes_no_bit(backend, monkeypatch):
@@ -181,7 +311,8 @@ def test_cpu_tensors_are_refused_without_the_interpreter():
 def test_every_strategy_on_two_ranks():
     interpreter.speed_up()
     rank, counts = dist.get_rank(), [13, 7]
-    for precision, limit in (("float", FP32_LIMIT), ("int8", INT8_LIMIT)):
+    limits = {"float": FP32_LIMIT, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
+    for precision, limit in limits.items():
         problem = Problem.make(sum(counts), 48, 32, bias=True)
         wanted = share_of(problem.wanted(), rank, counts)
         for strategy in STRATEGIES if precision == "int8" else ["fused"]:

@@ -23,9 +23,14 @@ JOBS = {
     "gate_up": "gate_up",
     "down_backward": "down_backward",
     "sum_outer_products": "weight_gradient",
+    "sum_int8_outer_products": "int8_weight_gradient",
 }
-OTHERS = {"quantize_rows", "dequantize_rows", "add_rows", "_write_addresses"}
-EACH_TILE = "--each-tile-once", "int8", "few rows", "unaligned"
+QUANTIZERS = {"quantize_rows", "quantize_columns"}
+OTHERS = QUANTIZERS | {"dequantize_rows", "add_rows", "list_rows", "_write_addresses"}
+EACH_TILE = (
+    *("--each-tile-once", "int8", "few rows", "unaligned", "router", "transposed"),
+    *("full", "full, few rows", "full, unaligned"),
+)
 
 pytestmark = [pytest.mark.parametrize("architecture", SHARED_KIB), pytest.mark.timeout(1800)]
 
@@ -71,9 +76,18 @@ def test_every_kernel_compiles_with_each_of_its_tiles(compiled, architecture):
 def test_int8_products_use_the_int8_matrix_instruction(compiled, architecture):
     family, types = INT8_INSTRUCTION[architecture]
     products = [k for k in compiled[architecture] if k["kernel"] in JOBS and "int8" in k["dtype"]]
-    assert len(products) >= 6
+    assert {kernel["kernel"] for kernel in products} == JOBS.keys() - {"sum_outer_products"}
+    assert len(products) >= 12
     for kernel in products:
         assert any(family in name and types in name for name in kernel["matrix"]), kernel
+
+
+def test_quantising_along_a_strided_axis_moves_no_single_values(compiled, architecture):
+    kernels = [k for k in compiled[architecture] if k["scenario"] == "full" and k["transposed"]]
+    assert {kernel["kernel"] for kernel in kernels} == QUANTIZERS
+    for kernel in kernels:
+        assert kernel["matrix"], kernel
+        assert not kernel["narrow accesses"], kernel
 
 
 def test_kernels_fit_in_shared_memory_and_registers(compiled, architecture):

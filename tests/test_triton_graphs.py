@@ -19,6 +19,7 @@ CASES = {
     "groups": {"num_groups": 2, "score": "sigmoid", "precision": "float", "recompute": True},
     "adapters": {},
     "compiled": {},
+    "int8_full": {"precision": "int8_full"},
 }
 
 

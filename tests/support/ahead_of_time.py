@@ -25,6 +25,7 @@ from moe_layer.kernels.triton.kernels import TritonKernels
 from moe_layer.kernels.triton.launch import Launcher
 
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma)[\w.:]*"
+NARROW_ACCESS = r"(?:ld|st)\.global\.b(?:8|16)|(?:global|buffer)_(?:load|store)_[us]?(?:byte|short)"
 
 
 def step(tokens=512, hidden=2048, width=768, dtype=torch.bfloat16, prepare=None, **options):
@@ -36,6 +37,21 @@ def step(tokens=512, hidden=2048, width=768, dtype=torch.bfloat16, prepare=None,
         prepare(layer)
     x = torch.empty(tokens, hidden, dtype=dtype, requires_grad=True)
     layer(x).backward(torch.empty_like(x))
+
+
+def full_step(**options):
+    step(precision="int8_full", **options)
+
+
+def router():
+    x, weights = (torch.empty(*shape, 2048, dtype=torch.bfloat16) for shape in ([512], [1, 64]))
+    package.kernels_for(None).matmul(x, weights, torch.tensor([0, 512]), torch.float32)
+
+
+def transposed():
+    """The quantiser's tiles for weights with a tail, and in float32."""
+    for depth, dtype in ((2880, torch.bfloat16), (2048, torch.float32)):
+        package.kernels_for(None).pack(torch.empty(2, depth, 64, dtype=dtype).mT, True, False)
 
 
 def adapt(layer):
@@ -56,6 +72,8 @@ def separate_matrices():
     kernels.matmul(dz, weights.mT, routes.offsets, x.dtype)
     term = OuterProduct(dz, x, routes.offsets, right_gather=routes.tokens)
     kernels.weight_gradient([term, term], gradients, accumulate=True)
+    kernels.pack(weights.mT, rotate=True, gated=False)
+    kernels.int8_weight_gradient([term, term], gradients, accumulate=True, rotate=True)
 
 
 def row_lengths():
@@ -81,6 +99,16 @@ SCENARIOS = {
     "int8": step,
     "few rows": lambda: step(tokens=16, width=64),
     "unaligned": lambda: step(hidden=130, width=57),
+    "router": router,
+    "transposed": transposed,
+    "full": full_step,
+    "full, few rows": lambda: full_step(tokens=16, width=64),
+    "full, unaligned": lambda: full_step(hidden=130, width=57),
+    "full, tails": lambda: full_step(hidden=2880, width=2880),
+    "full, float32": lambda: full_step(dtype=torch.float32),
+    "full, float16": lambda: full_step(dtype=torch.float16, rotate=False),
+    "full, adapters": lambda: full_step(prepare=adapt, bias=True),
+    "full, sizes of 1": lambda: full_step(tokens=1, hidden=1, width=1),
     "float": lambda: step(precision="float"),
     "separate": separate_matrices,
     "float32": lambda: step(dtype=torch.float32, precision="float"),
@@ -106,17 +134,24 @@ def resources(compiled):
     return registers, sum(spilt)
 
 
+def is_transposed(name, arguments):
+    """Whether a quantiser reads along a strided axis."""
+    return name == "quantize_columns" or (name == "quantize_rows" and arguments[4] > 1)
+
+
 def describe(compiled, arguments, options):
     code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
     registers, spilt = resources(compiled)
     return {
         "kernel": compiled.name,
         "dtype": str(arguments[0].dtype),
+        "transposed": is_transposed(compiled.name, arguments),
         "options": {name: v for name, v in options.items() if isinstance(v, int | str)},
         "shared": compiled.metadata.shared,
         "registers": registers,
         "spilt": spilt,
         "matrix": sorted(set(re.findall(MATRIX_INSTRUCTION, code))),
+        "narrow accesses": len(re.findall(NARROW_ACCESS, code)),
         "wide loads": len(re.findall(r"cp\.async\.cg|ld\.global\.v4|_load_dwordx4", code)),
         "asynchronous": "cp.async" in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|_atomic_", code)),
@@ -142,6 +177,7 @@ def main(architecture, *words):
         def __call__(self, kernel, grid, *arguments, **options):
             if "--each-tile-once" in words:
                 tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
+                tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
                 if (key := (kernel.__name__, arguments[0].dtype, *tile)) in seen:
                     return
                 seen.add(key)

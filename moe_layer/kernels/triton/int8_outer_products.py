@@ -27,7 +27,6 @@ from .products import tile_position
 from .quantization import (
     largest_bits,
     load_signs,
-    rotated,
     rotation_for,
     rounded,
     scales_and_inverses,
@@ -80,16 +79,19 @@ def list_rows(terms, term_count, bounds, left_bytes, right_bytes, lefts, rights,
 
 @triton.jit
 def _load_columns(
-    addresses, count, columns, width, signs, norms, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+    addresses, count, columns, width, signs, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
 ):
-    """[columns, BLOCK], rotated, of a block whose first `count` rows exist."""
+    """[columns, BLOCK] of a block whose first `count` rows exist: rotated, but for the norm."""
     is_live = tl.arange(0, _BLOCK) < count
     rows = tl.load(addresses + tl.arange(0, _BLOCK), is_live, 0).to(tl.pointer_type(DTYPE))
     if ALIGNED:
         rows = tl.multiple_of(rows, 16)
     mask = (columns < width)[:, None] & is_live[None, :]
     values = tl.load(rows[None, :] + columns[:, None], mask, 0.0)
-    return values.to(tl.float32) if signs is None else rotated(values, signs, norms)
+    if signs is None:
+        return values.to(tl.float32)
+    else:
+        return add_product(values, signs, tl.full(values.shape, 0, tl.float32))
 
 
 @triton.jit(do_not_specialize=["span_count"])
@@ -108,35 +110,54 @@ def quantize_columns(
         largest = tl.full((COLUMNS,), 0, tl.int32)
         for done in tl.range(0, count, _BLOCK, num_stages=STAGES):
             block = _load_columns(
-                addresses + start + done, count - done, columns, width, whole, norms, DTYPE, ALIGNED
+                addresses + start + done, count - done, columns, width, whole, DTYPE, ALIGNED
             )
             largest = tl.maximum(largest, largest_bits(block))
         scales, inverses = scales_and_inverses(largest, 0)
+        if norms is not None:
+            scales *= tl.load(norms)
         tl.store(out_scales + span * width + columns, scales, columns < width)
         places = columns[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
         for done in tl.range(0, count, _BLOCK, num_stages=STAGES):
             block = _load_columns(
-                addresses + start + done, count - done, columns, width, whole, norms, DTYPE, ALIGNED
+                addresses + start + done, count - done, columns, width, whole, DTYPE, ALIGNED
             )
             lines = out + (start + done) * width
             tl.store(lines + places, rounded(block, inverses), (columns < width)[:, None])
+
+
+@triton.jit
+def _add_step(lefts, rights, step, exact, STEP: tl.constexpr):
+    (left, left_places, height), (right, right_places, width) = lefts, rights
+    done = tl.cast(step, tl.int64) * STEP
+    start, within = done // _BLOCK * _BLOCK, tl.multiple_of(done % _BLOCK, STEP)
+    return add_product(
+        tl.load(left + (start * height + within) + left_places),
+        tl.load(right + (start * width + within) + right_places),
+        exact,
+    )
+
+
+@triton.jit
+def _scaled(exact, by_row, by_column, span):
+    (left, rows, height), (right, columns, width) = by_row, by_column
+    sums = exact.to(tl.float32) * tl.load(left + span * height + rows, rows < height, 0.0)[:, None]
+    return sums * tl.load(right + span * width + columns, columns < width, 0.0)[None, :]
 
 
 @triton.jit(do_not_specialize=["shares", "accumulates"])
 def sum_int8_outer_products(
     left, left_scales, right, right_scales, bounds,
     shares, out, table, expert_stride, row_stride, column_stride, height, width, accumulates,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, IS_FLAT: tl.constexpr,
 ):  # fmt: skip
-    """An expert's spans are cut into `shares`, and `out` has a matrix for each. One loop runs
+    """An expert's spans are cut into `shares`, and `out` has a matrix for each. A flat loop runs
     through them all, so that loads stay ahead from one span to the next."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
     down, across = tile_position(tile, row_tiles, column_tiles)
-    # Past the edge the last one is repeated, so that loads need no mask.
-    rows = tl.minimum(down * ROWS + tl.arange(0, ROWS), height - 1)
-    columns = tl.minimum(across * COLUMNS + tl.arange(0, COLUMNS), width - 1)
+    rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
 
     count, first_block, first_span = _place(bounds, matrix // shares)
     length = (count + shares * _SPAN - 1) // (shares * _SPAN) * _SPAN
@@ -147,25 +168,34 @@ def sum_int8_outer_products(
     first_block += skipped // _BLOCK
     first_span += skipped // _SPAN
 
-    left_places = rows[:, None] * _BLOCK + tl.arange(0, STEP)[None, :]
-    right_places = columns[None, :] * _BLOCK + tl.arange(0, STEP)[:, None]
-    sums, exact = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.int32)
-    for step in range(steps):
-        done = tl.cast(step, tl.int64) * STEP
-        start, within = (first_block + done // _BLOCK) * _BLOCK, tl.multiple_of(done % _BLOCK, STEP)
-        exact = add_product(
-            tl.load(left + (start * height + within) + left_places),
-            tl.load(right + (start * width + within) + right_places),
-            exact,
-        )
-        if ((done + STEP) % _SPAN == 0) | (steps == step + 1):
-            span = first_span + done // _SPAN
-            scaled = exact.to(tl.float32) * tl.load(left_scales + span * height + rows)[:, None]
-            sums += scaled * tl.load(right_scales + span * width + columns)[None, :]
-            exact = tl.full((ROWS, COLUMNS), 0, tl.int32)
+    # Past the edge the last line is repeated, so that these loads need no mask.
+    left_places = tl.minimum(rows, height - 1)[:, None] * _BLOCK + tl.arange(0, STEP)[None, :]
+    right_places = tl.minimum(columns, width - 1)[None, :] * _BLOCK + tl.arange(0, STEP)[:, None]
+    lefts = left + first_block * _BLOCK * height, left_places, height
+    rights = right + first_block * _BLOCK * width, right_places, width
+    by_row, by_column = (left_scales, rows, height), (right_scales, columns, width)
+    STEPS: tl.constexpr = _SPAN // STEP
+    sums, zeros = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.int32)
+    if IS_FLAT:
+        exact = zeros
+        for step in range(steps):
+            exact = _add_step(lefts, rights, step, exact, STEP)
+            done = tl.cast(step, tl.int32) + 1
+            if (done % STEPS == 0) | (done == steps):
+                span = first_span + (done - 1) // STEPS
+                sums += _scaled(exact, by_row, by_column, span)
+                # Zeros. A constant would leave the branch, and be selected in every step.
+                exact = tl.full((ROWS, COLUMNS), tl.minimum(span, 0), tl.int32)
+    else:
+        for first in tl.range(0, steps, STEPS, disable_licm=True):
+            exact = zeros
+            for step in range(first, tl.minimum(first + STEPS, steps)):
+                exact = _add_step(lefts, rights, step, exact, STEP)
+            span = first_span + first // STEPS
+            sums += _scaled(exact, by_row, by_column, span)
     store_tile(
         sums, matrix_of(out, table, expert_stride, matrix), row_stride, column_stride,
-        down, across, height, width, accumulates, steps,
+        down, across, height, width, accumulates, steps, 4,
     )  # fmt: skip
 
 
@@ -176,17 +206,13 @@ def _quantized(
     width = like.shape[1]
     values = like.new_empty(len(addresses), width, int8.BLOCK, dtype=torch.int8)
     scales = like.new_empty(len(spans), width, dtype=torch.float32)
-    is_aligned = not width % tiles.ALIGNMENT
-    is_regular = is_aligned and like.itemsize == 2
-    columns = 64 if is_regular else 16
-    if launch.architecture == tiles.INTERPRETER:
-        columns = min(512, triton.next_power_of_2(width))
+    tile = tiles.for_columns(launch.architecture, width, like.itemsize)
     launch(
         quantize_columns,
-        (min(len(spans) * -(-width // columns), launch.multiprocessors * _RESIDENT),),
+        (min(len(spans) * -(-width // tile.rows), launch.multiprocessors * _RESIDENT),),
         addresses, spans, len(spans), *rotation_for(like.dtype, 0, rotate, launch.device),
-        values, scales, width, DTYPE=TYPES[like.dtype], ALIGNED=is_aligned, COLUMNS=columns,
-        STAGES=3 if is_regular else 1, num_warps=4 if is_regular else 8, **launch.all_registers,
+        values, scales, width, DTYPE=TYPES[like.dtype], ALIGNED=not width % tiles.ALIGNMENT,
+        COLUMNS=tile.rows, STAGES=tile.stages, num_warps=tile.warps, **launch.all_registers,
     )  # fmt: skip
     return values, scales
 
@@ -218,4 +244,5 @@ def weight_gradient(
     launch_sums(
         launch, sum_int8_outer_products, operands, tile, rows // experts // int8.ROWS_PER_SCALE,
         out_LND, accumulate, **tile.options(1),
+        IS_FLAT=launch.architecture not in tiles.WITH_TENSOR_MEMORY,
     )  # fmt: skip

@@ -98,7 +98,10 @@ class TritonKernels:
         height = len(values if gather is None else gather)
         is_aligned = located.is_aligned and not (outputs // parts | depth) % tiles.ALIGNMENT
         is_regular = is_aligned and values.itemsize <= 2 and located.first.dtype == values.dtype
-        tile = tiles.choose(launch.architecture, job, height // experts, outputs, depth, is_regular)
+        is_int8 = scales is not None
+        tile = tiles.for_product(
+            launch.architecture, job, height // experts, outputs, depth, is_regular, is_int8
+        )
         tile = tile._replace(columns=min(tile.columns, widest or tile.columns))
         arguments = (
             *(dense(values), dense_or_none(scales), dense_or_none(gather)),
@@ -108,13 +111,18 @@ class TritonKernels:
         is_small = tile in (tiles.SMALL, tiles.PLAIN)
         options = tile.options(max(values.itemsize, located.first.itemsize))
         options |= {"STRIPS": tile.strips} | (launch.all_registers if is_small else {})
+        if is_int8 and job != "down_backward":
+            # Its tile follows the batch, and each tile's epilogue could be contracted another way.
+            options["enable_fp_fusion"] = False
         return _Product(grid, arguments, options, stack)
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype == torch.float32 else dtype
 
     def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
-        rows = quantization.quantize(self._launch, x_TD[None], rotate, bf16_scales=False)
+        # In one layout, down to the strides of a single row, since the layout chooses the tile.
+        x_1TD = dense(x_TD).flatten().view(1, *x_TD.shape)
+        rows = quantization.quantize(self._launch, x_1TD, rotate, bf16_scales=False)
         return Int8Rows(rows.values[0], rows.scales[0], rotate)
 
     def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:

@@ -40,16 +40,17 @@ def _load_rows(
 
 @triton.jit
 def store_tile(
-    sums, matrix, row_stride, column_stride, down, across, height, width, accumulates, summed
-):
+    sums, matrix, row_stride, column_stride, down, across, height, width, accumulates, summed,
+    STRIPS: tl.constexpr,
+):  # fmt: skip
     """If no rows were `summed`, what accumulates is not touched."""
     ROWS: tl.constexpr = sums.shape[0]
     COLUMNS: tl.constexpr = sums.shape[1]
     rows = down * ROWS + tl.arange(0, ROWS)
     starts = matrix + rows.to(tl.int64)[:, None] * row_stride
-    strips = column_strips(sums, 2)
-    for i in tl.static_range(2):
-        strip = across * COLUMNS + i * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+    strips = column_strips(sums, STRIPS)
+    for i in tl.static_range(STRIPS):
+        strip = across * COLUMNS + i * (COLUMNS // STRIPS) + tl.arange(0, COLUMNS // STRIPS)
         places = starts + strip.to(tl.int64)[None, :] * column_stride
         mask = (rows < height)[:, None] & (strip < width)[None, :]
         if accumulates == 0:
@@ -98,7 +99,7 @@ def sum_outer_products(
 
     store_tile(
         sums, matrix_of(out, table, expert_stride, matrix), row_stride, column_stride,
-        down, across, height, width, accumulates, summed,
+        down, across, height, width, accumulates, summed, 2,
     )  # fmt: skip
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from .. import int8
 from ..int8 import Int8Rows
 from ..matrices import Stack, stand_in
+from . import tiles
 from .addresses import addressable, dense, locate, matrix_of
 from .arithmetic import add_product, narrow, store
 from .launch import Launcher
-from .tiles import INTERPRETER
 
 _BLOCK = tl.constexpr(int8.BLOCK)
 _BLOCKS_PER_TILE = 64
@@ -55,7 +55,7 @@ def load_signs(signs):
 
 
 @triton.jit
-def rotated(values, signs, norms):
+def _rotated(values, signs, norms):
     sums = add_product(values, signs, tl.full(values.shape, 0, tl.float32))
     return sums * tl.load(norms + tl.arange(0, _BLOCK))[None, :]
 
@@ -63,16 +63,17 @@ def rotated(values, signs, norms):
 @triton.jit
 def _load_blocks(rows, is_live, starts, stride, depth, whole, tail, norms):
     """Line i of the result is the block of rows[i] that begins at column starts[i], rotated."""
-    columns = starts[:, None] + tl.arange(0, _BLOCK)[None, :]
-    mask = is_live[:, None] & (columns < depth)
-    values = tl.load(rows[:, None] + columns.to(tl.int64) * stride, mask, 0.0)
+    within = tl.arange(0, _BLOCK)[None, :]
+    mask = is_live[:, None] & (starts[:, None] + within < depth)
+    firsts = rows + starts.to(tl.int64) * stride
+    values = tl.load(firsts[:, None] + within.to(tl.int64) * stride, mask, 0.0)
     if whole is None:
         result = values.to(tl.float32)
     else:
-        result = rotated(values, whole, norms)
+        result = _rotated(values, whole, norms)
         if tail is not None:
             is_tail = starts[:, None] + _BLOCK > depth
-            result = tl.where(is_tail, rotated(values, tail, norms + _BLOCK), result)
+            result = tl.where(is_tail, _rotated(values, tail, norms + _BLOCK), result)
     return result
 
 
@@ -113,25 +114,28 @@ def quantize_rows(
     ROWS: tl.constexpr, BLOCKS: tl.constexpr, HAS_TAIL: tl.constexpr, IS_LONG: tl.constexpr,
 ):  # fmt: skip
     """A tile is BLOCKS blocks of each of ROWS rows. Only what a long row has beyond them is read
-    twice."""
+    twice. One block of a long row is too little to be worth its registers, and is not held."""
     SPAN: tl.constexpr = BLOCKS * _BLOCK
+    HELD: tl.constexpr = 0 if IS_LONG and BLOCKS == 1 else SPAN
     whole = None if signs is None else load_signs(signs)
     tail = load_signs(signs + _BLOCK * _BLOCK) if HAS_TAIL else None
     lines = tl.arange(0, ROWS * BLOCKS)
     starts = lines % BLOCKS * _BLOCK
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in range(experts):
-        tiles = (height + ROWS - 1) // ROWS
+        count = (height + ROWS - 1) // ROWS
         if offsets is not None:
-            tiles = tl.where(tl.load(offsets + expert + 1) > tl.load(offsets + expert), tiles, 0)
+            count = tl.where(tl.load(offsets + expert + 1) > tl.load(offsets + expert), count, 0)
         matrix = matrix_of(source, table, expert_stride, expert)
-        for tile in range(start, tiles, programs):
+        for tile in range(start, count, programs):
             ids = tl.cast(tile, tl.int64) * ROWS + lines // BLOCKS
             rows, is_live = matrix + ids * row_stride, ids < height
-            head = _load_blocks(rows, is_live, starts, column_stride, depth, whole, tail, norms)
-            largest = largest_bits(head)
+            largest = tl.full((ROWS * BLOCKS,), 0, tl.int32)
+            if HELD:
+                head = _load_blocks(rows, is_live, starts, column_stride, depth, whole, tail, norms)
+                largest = largest_bits(head)
             if IS_LONG:
-                for done in range(SPAN, depth, SPAN):
+                for done in range(HELD, depth, SPAN):
                     rest = _load_blocks(
                         rows, is_live, starts + done, column_stride, depth, whole, tail, norms
                     )
@@ -142,14 +146,15 @@ def quantize_rows(
             scales, inverses = scales_and_inverses(largest, dropped_bits)
             ids += tl.cast(expert, tl.int64) * height
             tl.store(out_scales + ids, scales, is_live & (starts == 0))
-            _store_blocks(out + ids * depth, is_live, starts, depth, head, inverses)
+            if HELD:
+                _store_blocks(out + ids * depth, is_live, starts, depth, head, inverses)
             if IS_LONG:
-                for done in range(SPAN, depth, SPAN):
+                for done in range(HELD, depth, SPAN):
                     rest = _load_blocks(
                         rows, is_live, starts + done, column_stride, depth, whole, tail, norms
                     )
                     _store_blocks(out + ids * depth, is_live, starts + done, depth, rest, inverses)
-        start = (start + programs - tiles % programs) % programs
+        start = (start + programs - count % programs) % programs
 
 
 def quantize(
@@ -164,20 +169,16 @@ def quantize(
     tail = depth % int8.BLOCK
     rotation = rotation_for(like.dtype, tail, rotate, launch.device)
 
-    is_regular = source.is_aligned and source.column_stride == 1 and not tail
-    lines = _BLOCKS_PER_TILE if is_regular else 16
-    if launch.architecture == INTERPRETER:
-        lines = min(512, triton.next_power_of_2(max(height, 1) * -(-depth // int8.BLOCK)))
-    # Where columns lie apart, neighbouring rows are what can be read together.
-    blocks = triton.next_power_of_2(-(-depth // int8.BLOCK)) if source.column_stride == 1 else 1
-    blocks = min(blocks, lines)
-    rows = lines // blocks
+    tile = tiles.for_quantizing(
+        launch.architecture, depth, like.itemsize, source.is_aligned, source.column_stride != 1
+    )
     launch(
         quantize_rows,
-        (min(experts * -(-height // rows), launch.multiprocessors * _RESIDENT),),
+        (min(experts * -(-height // tile.rows), launch.multiprocessors * _RESIDENT),),
         *source, offsets, *rotation, values, scales, experts, height, depth, 0xFFFF * bf16_scales,
-        ROWS=rows, BLOCKS=blocks, HAS_TAIL=rotate and tail > 0, IS_LONG=depth > blocks * int8.BLOCK,
-        num_warps=4 if is_regular else 8, num_stages=2, **launch.all_registers,
+        ROWS=tile.rows, BLOCKS=tile.blocks, HAS_TAIL=rotate and tail > 0,
+        IS_LONG=depth > tile.blocks * int8.BLOCK, num_warps=tile.warps, num_stages=tile.stages,
+        **launch.all_registers,
     )  # fmt: skip
     return Int8Rows(values, scales, rotate)
 
@@ -196,7 +197,7 @@ def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.c
         mask = (ids < height)[:, None] & (columns < depth)[None, :]
         block = tl.load(values + places, mask, 0).to(tl.float32)
         if signs is not None:
-            block = rotated(narrow(block, tl.bfloat16), back, norms + first)
+            block = _rotated(narrow(block, tl.bfloat16), back, norms + first)
         store(out + places, block * tl.load(scales + ids, ids < height, 0.0)[:, None], mask)
 
 

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 import triton
 
+from ..int8 import BLOCK
+
 Job = Literal["matmul", "gate_up", "down_backward", "weight_gradient", "int8_weight_gradient"]
 INTERPRETER = "interpreter"
 # Triton uses wide and asynchronous loads only where it knows sizes to be multiples of this.
@@ -35,7 +37,7 @@ LARGE: dict[str, dict[Job, Tile]] = {
         "gate_up": Tile(128, 64, 128, 8, 4, 1, strips=2),
         "down_backward": Tile(128, 128, 64, 8, 5, 1),
         "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
-        "int8_weight_gradient": Tile(128, 128, 64, 8, 5, 1),
+        "int8_weight_gradient": Tile(128, 64, 128, 8, 4, 1),
     },
     "sm_90": {
         "matmul": Tile(128, 256, 128, 8, 3, 1),
@@ -59,6 +61,10 @@ LARGE: dict[str, dict[Job, Tile]] = {
         "int8_weight_gradient": Tile(128, 128, 128, 8, 2, 1),
     },
 }
+# These have the shared memory to load further ahead, and the registers for wider tails.
+_ROOMY = "sm_80", "sm_90", "sm_100"
+# Here one loop through an int8 weight gradient's spans would fetch the sums from it in every step.
+WITH_TENSOR_MEMORY = "sm_100", "sm_103", "sm_110"
 # These two fit the 64 KiB of shared memory that every supported GPU has.
 SMALL = Tile(64, 64, 128, 4, 3, 2, strips=2)
 # For float32 operands and unaligned sizes, which both take many more registers.
@@ -78,3 +84,59 @@ def choose(
         return PLAIN
     large = LARGE.get(architecture, {}).get(job, SMALL)
     return large if 2 * rows > large.rows and 2 * columns > large.columns else SMALL
+
+
+def for_product(
+    architecture: str,
+    job: Job,
+    rows: int,
+    columns: int,
+    depth: int,
+    is_regular: bool,
+    is_int8: bool,
+) -> Tile:
+    """A tile orders a floating sum, by its step and its instruction. So where forward makes one,
+    the number of rows has no say, and a row gets the same bits in any batch."""
+    if is_int8 or job == "down_backward":
+        return choose(architecture, job, rows, columns, depth, is_regular)
+    if architecture == INTERPRETER:
+        return choose(architecture, job, 32, columns, depth, is_regular)
+    large = LARGE.get(architecture, {}).get(job, SMALL)
+    # One large tile across, as a router would have, leaves a small batch to one multiprocessor.
+    rows = large.rows if columns > large.columns else 0
+    return choose(architecture, job, rows, columns, depth, is_regular)
+
+
+class QuantizingTile(NamedTuple):
+    rows: int
+    blocks: int  # of each row
+    warps: int
+    stages: int
+
+
+def for_quantizing(
+    architecture: str, depth: int, itemsize: int, is_aligned: bool, is_transposed: bool
+) -> QuantizingTile:
+    """The rotation is a floating sum, so here too the number of rows has no say."""
+    # Where columns lie apart, neighbouring rows are what can be read together.
+    blocks = 1 if is_transposed else triton.next_power_of_2(-(-depth // BLOCK))
+    if architecture == INTERPRETER:
+        lines, warps = min(512, 128 * blocks), 1
+    elif is_aligned and not depth % BLOCK:
+        lines, warps = (32, 8) if is_transposed and itemsize > 2 else (64, 4)
+    else:
+        is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
+        lines, warps = 32 if is_wide else 16, 8
+    blocks = min(blocks, lines)
+    stages = 3 if is_transposed and lines == 64 else 2
+    return QuantizingTile(lines // blocks, blocks, warps, stages)
+
+
+def for_columns(architecture: str, width: int, itemsize: int) -> QuantizingTile:
+    """For gathered rows, whose columns become the tile's rows."""
+    if architecture == INTERPRETER:
+        return QuantizingTile(min(512, triton.next_power_of_2(width)), 1, 1, 1)
+    if width % ALIGNMENT or itemsize > 2:
+        return QuantizingTile(16, 1, 8, 1)
+    # Addresses are loaded before their rows, so five stages keep two blocks on their way.
+    return QuantizingTile(64, 1, 4, 5 if architecture in _ROOMY else 2)
