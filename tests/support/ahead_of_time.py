@@ -102,7 +102,7 @@ SCENARIOS = {
     "router": router,
     "transposed": transposed,
     "full": full_step,
-    "full, few rows": lambda: full_step(tokens=16, width=64),
+    "full, few rows": lambda: full_step(tokens=16, width=32),
     "full, unaligned": lambda: full_step(hidden=130, width=57),
     "full, tails": lambda: full_step(hidden=2880, width=2880),
     "full, float32": lambda: full_step(dtype=torch.float32),
