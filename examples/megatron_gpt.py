@@ -22,6 +22,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
+from moe_layer import reuse_packed_weights
+
 BYTES = 256
 
 
@@ -70,14 +72,16 @@ class Trainer:
         norm before clipping."""
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        loss = self._run(micro_batches, forward_only=False)
+        with reuse_packed_weights(self.model):
+            loss = self._run(micro_batches, forward_only=False)
         _, norm, _ = self.optimizer.step()
         return loss, float(norm)
 
     @torch.no_grad()
     def evaluate(self, micro_batches: Sequence[Tensor]) -> float:
         self.model.eval()
-        loss = self._run(micro_batches, forward_only=True)
+        with reuse_packed_weights(self.model):
+            loss = self._run(micro_batches, forward_only=True)
         self.model.train()
         return loss
 

@@ -8,6 +8,7 @@ from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
 from .lora import add_lora, merge_lora
 from .replay import RoutingReplay
+from .reuse import reuse_packed_weights
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "functional",
     "merge_lora",
     "merge_swiglu",
+    "reuse_packed_weights",
     "thaw",
     "training",
 ]

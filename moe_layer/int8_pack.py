@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,36 +12,14 @@ from torch.utils.hooks import RemovableHandle
 from .eager import eager_only
 from .holder import PACK, Holder, holder_of, local, refuse_bypass
 from .kernels import PackedWeights, select
+from .stamp import Stamp, storage_of
 
 _FEW_ROUTES = 1024
 
 
-class _Stamp(NamedTuple):
-    """What tells that a weight has changed since it was packed."""
-
-    source: Tensor  # held, so that its address cannot go to another tensor
-    version: int
-    # Writes through `.data` change no version. Where it is cheap to look, a few values show them.
-    watched: Tensor | None
-    seen: Tensor | None
-
-    @staticmethod
-    def of(weight: Tensor) -> "_Stamp":
-        version, source = 0 if weight.is_inference() else weight._version, weight.detach()
-        watched = source[..., -1, :8] if source.is_cpu else None
-        return _Stamp(source, version, watched, None if watched is None else watched.clone())
-
-    def fits(self, weight: Tensor) -> bool:
-        return (
-            weight.data_ptr() == self.source.data_ptr()
-            and (weight.is_inference() or weight._version == self.version)
-            and (self.watched is None or self.seen is None or self.watched.equal(self.seen))
-        )
-
-
 @torch.library.custom_op("moe_layer::is_fresh", mutates_args=())
 def _is_fresh(weight: Tensor, source: Tensor, version: Tensor, seen: Tensor | None) -> Tensor:
-    stamp = _Stamp.of(source)._replace(version=int(version), seen=seen)
+    stamp = Stamp.of(source)._replace(version=int(version), seen=seen)
     return torch.tensor(stamp.fits(weight), device="cpu")
 
 
@@ -60,7 +38,7 @@ class Int8Pack(nn.Module):
         self._release = False
         self._backend = holder.options.backend
         self._packs: list[PackedWeights] = []  # none, once they may be stale
-        self._stamps: list[_Stamp] = []
+        self._stamps: list[Stamp] = []
         self._versions: list[Tensor] = []  # the stamps', in a form that causes no recompilation
         self._emptied: list[nn.Parameter] = []  # while released
         base = [*holder.names, *(f"{name}_bias" for name in holder.names)]
@@ -110,7 +88,7 @@ class Int8Pack(nn.Module):
                     self._packs, weights, self._stamps, self._versions, strict=True
                 )
             ]
-        fresh = bool(self._stamps) and all(map(_Stamp.fits, self._stamps, weights))
+        fresh = bool(self._stamps) and all(map(Stamp.fits, self._stamps, weights))
         if not (fresh and self._suits(holder)):
             self.renew(holder)
         return self._packs
@@ -181,14 +159,14 @@ class Int8Pack(nn.Module):
         if self._release and weights:
             self.release(holder)
         else:
-            self._stamps = [_Stamp.of(weight) for weight in weights]
+            self._stamps = [Stamp.of(weight) for weight in weights]
             self._versions = [torch.tensor(stamp.version, device="cpu") for stamp in self._stamps]
 
     def release(self, holder: Holder) -> None:
         """The parameters are put aside and not dropped, since an optimizer may hold them."""
         self._emptied = [holder.module._parameters[name] for name in holder.names]
         for name, parameter in zip(holder.names, self._emptied, strict=True):
-            _storage_of(parameter).data = _storage_of(parameter).new_empty(0)
+            storage_of(parameter).data = storage_of(parameter).new_empty(0)
             holder.module._parameters[name] = None
 
     @torch.inference_mode(False)
@@ -202,7 +180,7 @@ class Int8Pack(nn.Module):
             for place, unpacked in zip(holder.upright(values), _unpacked(pack), strict=True):
                 place.copy_(unpacked)
             if parameter.device == values.device:
-                _storage_of(parameter).data = values
+                storage_of(parameter).data = values
             else:
                 parameter = nn.Parameter(values, requires_grad=False)
             holder.module._parameters[name] = parameter
@@ -222,11 +200,6 @@ class Int8Pack(nn.Module):
                 pack = kernels.pack(floats, pack.rotated, pack.gated)
             self._packs[index] = replace(pack, dtype=moved.dtype)
         return self
-
-
-def _storage_of(parameter: Tensor) -> Tensor:
-    """The tensor that holds the values. A DTensor's `to_local` would give only a view of it."""
-    return getattr(parameter, "_local_tensor", parameter)
 
 
 def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:

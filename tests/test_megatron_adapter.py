@@ -1,10 +1,13 @@
 """The adapter's interface: specs, settings, refusals and `main_grad`."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import re
 from fnmatch import fnmatch
 
+import megatron_gpt
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,9 +22,11 @@ from megatron_gpt import stock_spec
 from support import gpt
 from support.commands import ROOT
 from support.memory import Allocations
-from support.oracle import INT8_FULL_LIMIT, error
+from support.oracle import INT8_FULL_LIMIT, assert_same_bits, error
+from support.packings import Packings
 from support.ranks import WireTap, on_ranks
 
+from moe_layer import reuse_packed_weights
 from moe_layer.integrations.megatron import settings, use_moe_layer
 
 MOE_SPEC = get_moe_module_spec(use_te=False, num_experts=8, moe_grouped_gemm=False)
@@ -115,6 +120,26 @@ def test_int8_full_adds_its_gradients_to_main_grad():
     got = gradients("int8_full")
     assert error(got, gradients("float")) < INT8_FULL_LIMIT
     assert error(got, gradients("int8")) > 5e-3
+
+
+@on_ranks(2)
+def test_a_step_packs_once_after_the_overlapped_gather_and_keeps_its_bits():
+    settings = gpt.start() | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
+    ddp = {"use_distributed_optimizer": True, "overlap_param_gather": True, "bucket_size": 3000}
+
+    def train(scope):
+        megatron_gpt.reuse_packed_weights = scope
+        spec = functools.partial(gpt.ours, precision="int8_full")
+        trainer = gpt.make_trainer(spec, settings, ddp | {"overlap_grad_reduce": True})
+        with Packings() as packings:
+            curve = gpt.train(trainer, range(3))
+        return {"curve": curve} | gpt.gradients(trainer), packings
+
+    wanted, usual = train(lambda model: contextlib.nullcontext())
+    got, packings = train(lambda model: reuse_packed_weights([model]))
+    assert_same_bits(got, wanted)
+    steps, layers = 3, 2
+    assert (packings.count, usual.count) == (steps * layers * 4, steps * layers * 2 * 6)
 
 
 @on_ranks(2)

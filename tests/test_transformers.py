@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from support.memory import kept_bytes
-from support.oracle import FP32_LIMIT, INT8_FULL_LIMIT, INT8_LIMIT, assert_within, error
+from support.oracle import (
+    FP32_LIMIT,
+    INT8_FULL_LIMIT,
+    INT8_LIMIT,
+    assert_same_bits,
+    assert_within,
+    error,
+)
+from support.packings import Packings
 from support.tiny_models import MODELS, experts_of, model_results, tiny_model, tokens
 from torch import nn
 from transformers import AutoModelForCausalLM
@@ -49,6 +57,28 @@ def test_int8_full_rounds_backward_too(name):
     assert_within(got, wanted, INT8_FULL_LIMIT)
     assert torch.equal(got["y"], int8["y"])
     assert error(got["down_proj"], int8["down_proj"]) > 5e-3
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "GptOss"])
+def test_a_scope_packs_each_projection_once_each_way(name):
+    model = tiny_model(name, "moe_layer_int8_full")
+    model.gradient_checkpointing_enable()
+    wanted = [model_results(model, tokens(seed=seed)) for seed in range(2)]
+    with Packings() as packings, moe_layer.reuse_packed_weights(model):
+        for seed in range(2):
+            assert_same_bits(model_results(model, tokens(seed=seed)), wanted[seed])
+    assert packings.count == 4 * len(experts_of(model))
+
+
+def test_a_scope_keeps_no_weight_that_peft_computes():
+    model = with_peft(tiny_model("Mixtral", "moe_layer"))
+    with moe_layer.reuse_packed_weights(model):
+        before = model(tokens()).logits
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            parameter.data[0] += 1
+        after = model(tokens()).logits
+    assert not torch.equal(after, before)
+    assert torch.equal(after, model(tokens()).logits)
 
 
 def test_batch_invariant_experts_sum_in_k_order_or_are_refused():

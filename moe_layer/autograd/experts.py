@@ -17,7 +17,6 @@ from torch.profiler import record_function
 from ..kernels import (
     Int8Rows,
     OuterProduct,
-    PackedWeights,
     Routes,
     Rows,
     Weights,
@@ -70,12 +69,11 @@ class ExpertsForward:
     def pack(self) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
         recipe, (gate_up, down, *_) = self._recipe, self._weights
-        if isinstance(gate_up, PackedWeights) or isinstance(down, PackedWeights) or not recipe.int8:
+        if not recipe.int8:
             return
         with record_function("moe_layer: forward weight packing"):
             self._weights = self._weights._replace(
-                gate_up=recipe.kernels.pack(gate_up, recipe.rotate, recipe.activation.gated),
-                down=recipe.kernels.pack(down, recipe.rotate, False),
+                gate_up=recipe.packed(gate_up, recipe.activation.gated), down=recipe.packed(down)
             )
 
     def add(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], sums: Tensor) -> list[Part]:
@@ -111,7 +109,7 @@ class ExpertsForward:
         recipe, weights, probs = self._recipe, self._weights, routes.pick(probs_TK)
         keeps_z = self._keeps and not recipe.recompute
         hidden, z = recipe.first_layer(x, weights, routes, probs, keeps_z)
-        products: _Products = [(hidden, weights.down)]
+        products: _Products = [(hidden, recipe.weights_for(hidden, weights.down))]
         if weights.down_a is not None and weights.down_b is not None:
             products.append(
                 (recipe.low_rank(hidden, weights.down_a, routes.offsets), weights.down_b)
@@ -142,14 +140,8 @@ class ExpertsBackward:
 
     def pack(self, wants_dx: bool) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
-        recipe = self._recipe
-
-        def packed(weights: Weights) -> Weights:
-            if isinstance(weights, PackedWeights):
-                return weights
-            return recipe.kernels.pack(weights, recipe.rotate, False)
-
-        if recipe.int8_backward and wants_dx:
+        packed = self._recipe.packed
+        if self._recipe.int8_backward and wants_dx:
             with record_function("moe_layer: backward weight packing"):
                 self._gate_up_LHZ, self._down_LIH = map(packed, (self._gate_up_LHZ, self._down_LIH))
 
@@ -196,8 +188,9 @@ class ExpertsBackward:
             term = (
                 None if a is None or dlow is None else kernels.matmul(dlow, a.mT, offsets, dy.dtype)
             )
+            down = recipe.weights_for(gradient.operand, self._down_LIH)
             dz, hidden, dprobs = kernels.down_backward(
-                gradient.operand, self._down_LIH, routes, probs, recipe.activation, z, term
+                gradient.operand, down, routes, probs, recipe.activation, z, term
             )
             if dprobs_TK is not None:
                 if weights.down_bias is not None:
@@ -223,7 +216,8 @@ class ExpertsBackward:
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.gate_up_a, weights.gate_up_b
         terms = {"gate_up_bias": OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)}
         if dx is not None:
-            kernels.matmul_sum(recipe.gradient_operand(dz), self._gate_up_LHZ, routes, dx)
+            rows = recipe.gradient_operand(dz)
+            kernels.matmul_sum(rows, recipe.weights_for(rows, self._gate_up_LHZ), routes, dx)
         if x is not None:
             terms["gate_up"] = OuterProduct(dz, x, offsets, right_gather=tokens)
         if a is not None and b is not None:

@@ -17,6 +17,7 @@ from ..kernels import (
     Weights,
     sum_dtype,
 )
+from .kept_packs import reused
 from .recipe import backward_dtype
 from .split import without_autocast
 
@@ -32,6 +33,11 @@ class Product(NamedTuple):
     def operand(self, rows: Tensor) -> Rows:
         return rows if self.precision == "float" else self.kernels.quantize(rows, self.rotate)
 
+    def multiply(self, rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(rows, Int8Rows):
+            weights = reused(self.kernels, weights, self.rotate)
+        return self.kernels.matmul(rows, weights, offsets, dtype)
+
     def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
         return backward_dtype(self.kernels, self.precision, rows_dtype)
 
@@ -39,7 +45,7 @@ class Product(NamedTuple):
         self, dy: Tensor, weights: Weights, offsets: Tensor, dtype: torch.dtype
     ) -> Tensor:
         operand = self.operand(dy) if self.precision == "int8_full" else dy
-        return self.kernels.matmul(operand, weights.mT, offsets, dtype)
+        return self.multiply(operand, weights.mT, offsets, dtype)
 
     def weight_gradient(self, dy: Tensor, operand: Rows, offsets: Tensor, like: Tensor) -> Tensor:
         """Laid out like the weights, so that autograd need not copy it."""
@@ -66,7 +72,7 @@ class GroupedMatmul(torch.autograd.Function):
         ctx.packs = [w if isinstance(w, PackedWeights) else None for w in weights]
         with without_autocast(rows):
             operand = product.operand(rows)
-            results = [product.kernels.matmul(operand, w, offsets, product.dtype) for w in weights]
+            results = [product.multiply(operand, w, offsets, product.dtype) for w in weights]
         kept = (operand.values, operand.scales) if isinstance(operand, Int8Rows) else (rows, None)
         ctx.save_for_backward(
             offsets,

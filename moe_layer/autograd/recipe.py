@@ -6,8 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels import Activation, Kernels, Precision, Routes, Rows, Weights, sum_dtype
+from ..kernels import (
+    Activation,
+    Int8Rows,
+    Kernels,
+    PackedWeights,
+    Precision,
+    Routes,
+    Rows,
+    Weights,
+    sum_dtype,
+)
 from ..kernels.invariant import InvariantActivation
+from .kept_packs import reused
 from .weights import ExpertWeights
 
 
@@ -51,6 +62,17 @@ class Recipe:
     def gradient_operand(self, gradient: Tensor) -> Rows:
         return self.kernels.quantize(gradient, self.rotate) if self.int8_backward else gradient
 
+    def weights_for(self, rows: Rows, weights: Weights, gated: bool = False) -> Weights:
+        """The operand that multiplies these rows: a kept pack, if there is one."""
+        is_int8 = isinstance(rows, Int8Rows)
+        return reused(self.kernels, weights, self.rotate, gated) if is_int8 else weights
+
+    def packed(self, weights: Weights, gated: bool = False) -> Weights:
+        weights = reused(self.kernels, weights, self.rotate, gated)
+        if isinstance(weights, PackedWeights):
+            return weights
+        return self.kernels.pack(weights, self.rotate, gated)
+
     def reads_x(self, trained: Sequence[str]) -> bool:
         """Whether backward does."""
         return self.recompute or any(
@@ -82,6 +104,7 @@ class Recipe:
         activation = self.activation
         if self.batch_invariant:
             activation = InvariantActivation(**vars(activation))
+        gate_up = self.weights_for(x, weights.gate_up, activation.gated)
         return self.kernels.gate_up(
-            x, weights.gate_up, weights.gate_up_bias, routes, probs, activation, kept_as, term
+            x, gate_up, weights.gate_up_bias, routes, probs, activation, kept_as, term
         )

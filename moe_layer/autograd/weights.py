@@ -40,6 +40,17 @@ class ExpertWeights(NamedTuple):
         pairs = zip(self._fields, self, strict=True)
         return tuple(name for name, w in pairs if w is not None and w.requires_grad)
 
+    def without_stale_packs(self, layout: str) -> "ExpertWeights":
+        """Packs that compiled code has read are only as good as their `fresh` says."""
+        stale = {
+            name: weight.source
+            for name, weight in (("gate_up", self.gate_up), ("down", self.down))
+            if isinstance(weight, PackedWeights)
+            and weight.fresh is not None
+            and not (weight.fresh and weight.layout == layout)
+        }
+        return self._replace(**stale) if stale else self  # type: ignore[arg-type]
+
     def flatten(self) -> list[Tensor | None]:
         unpacked = (w for w in self if not isinstance(w, PackedWeights))
         return [t for w in unpacked for t in (w.tensors if isinstance(w, Matrices) else [w])]

@@ -127,6 +127,7 @@ def _run_eagerly(
         x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
         dtype = x.dtype
         kernels = select(backend, x.device, dtype)
+        weights = weights.without_stale_packs(kernels.description)
         on_device = transport.size == 1 and kernels.takes_spare_rows
         num_experts = sizes["local_experts"] * transport.size
         checks.ids_in_range("expert_ids", expert_ids, num_experts, on_device)

@@ -71,6 +71,10 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             precision, strategy, backend, activation, batch_invariant=batch_invariant
         )
 
+    def _expert_matrices(self) -> dict[str, Callable[[], list[Tensor]]]:
+        """For `reuse_packed_weights`."""
+        return parameters.watchers(self.experts)
+
     def extra_repr(self) -> str:
         return f"precision={self._options.precision}, strategy={self._options.strategy}"
 

@@ -3,6 +3,8 @@
 Initialisation, names, checkpoints, gradient buffers and optimizer state are therefore stock.
 """
 
+from collections.abc import Callable
+from functools import partial
 from types import MethodType
 
 import torch
@@ -60,6 +62,16 @@ def _read(experts: nn.Module, projection: str) -> tuple[Matrices, Tensor | None]
     if type(weights[0]) is not nn.Parameter or hasattr(weights[0], "__fsdp_param__"):
         raise TypeError("moe_layer needs whole expert weights; FSDP's shards are not supported")
     return Matrices(weights), torch.stack(biases) if biases else None
+
+
+def watchers(experts: nn.Module) -> dict[str, Callable[[], list[Tensor]]]:
+    """Each gives a projection's weights without waiting for their values to be gathered."""
+
+    def weights(projection: str) -> list[Tensor]:
+        found = (each for linear in _linears(experts, projection) for each in _hand_over(linear))
+        return [parameter for name, parameter in found if name.startswith("weight")]
+
+    return {projection: partial(weights, projection) for projection in _PROJECTIONS}
 
 
 def claim_main_grads(weights: ExpertWeights) -> dict[str, Matrices]:

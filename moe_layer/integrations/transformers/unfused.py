@@ -41,7 +41,7 @@ def run_unfused(
                 y = y + GroupedMatmul.apply(Product(kernels, dtype), low[0], offsets, b)[0]
             return y if bias is None else y + F.embedding(ids, bias).to(dtype)
 
-        w = weights
+        w = weights.without_stale_packs(kernels.description)
         z = project(rows, w.gate_up, w.gate_up_bias, w.gate_up_a, w.gate_up_b)
         y = project(_activate(module, z), w.down, w.down_bias, w.down_a, w.down_b)
         return module._apply_post_expert_norm(y, ids) if module.has_post_expert_norm else y
