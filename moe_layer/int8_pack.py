@@ -36,7 +36,7 @@ class Int8Pack(nn.Module):
         super().__init__()
         module = holder.module
         self._release = False
-        self._backend = holder.options.backend
+        self._options = holder.options
         self._packs: list[PackedWeights] = []  # none, once they may be stale
         self._stamps: list[Stamp] = []
         self._versions: list[Tensor] = []  # the stamps', in a form that causes no recompilation
@@ -133,7 +133,7 @@ class Int8Pack(nn.Module):
         if not self._packs:
             return False
         pack, options = self._packs[0], holder.options
-        kernels = select(options.backend, pack.values.device, pack.dtype)
+        kernels = options.kernels(pack.values.device, pack.dtype)
         wanted = kernels.description, options.rotate, options.activation.gated
         return (pack.layout, pack.rotated, pack.gated) == wanted
 
@@ -151,7 +151,7 @@ class Int8Pack(nn.Module):
             if kept and all(map(torch.equal, _unpacked(kept[index]), matrices)):
                 pack = kept[index]
             else:
-                kernels = select(options.backend, weight.device, weight.dtype)
+                kernels = options.kernels(weight.device, weight.dtype)
                 pack = kernels.pack(
                     matrices, options.rotate, options.activation.gated and not index
                 )
@@ -196,7 +196,7 @@ class Int8Pack(nn.Module):
                 break
             if moved.device != pack.scales.device:
                 floats = torch.stack([matrix.to(moved.device) for matrix in _unpacked(pack)])
-                kernels = select(self._backend, moved.device, moved.dtype)
+                kernels = self._options.kernels(moved.device, moved.dtype)
                 pack = kernels.pack(floats, pack.rotated, pack.gated)
             self._packs[index] = replace(pack, dtype=moved.dtype)
         return self

@@ -3,11 +3,17 @@
 import torch
 import torch.distributed as dist
 from support.npu import target
-from support.oracle import Problem
+from support.oracle import INT8_FULL_LIMIT, Problem, assert_within
 from support.ranks import on_ranks, world
 
 __test__ = target.is_ready()
 pytestmark = [target.needs(npus=2), target.needs(["A3"])]
+
+
+def test_the_invariant_kernels_are_accurate_in_both_directions():
+    problem = Problem.make(64, 160, 48, bias=True)
+    got = target.run(problem, precision="int8_full", batch_invariant=True)
+    assert_within(got, problem.wanted(), INT8_FULL_LIMIT)
 
 
 @on_ranks(2)

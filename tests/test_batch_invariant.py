@@ -71,6 +71,8 @@ def test_a_token_has_the_same_bits_in_any_batch_and_on_any_threads(backend, set_
     for threads, sizes in [(1, [1, 40]), (3, [2, 7, 32])][: 1 if backend == "triton" else 2]:
         set_threads(threads)
         assert torch.equal(in_batches(layer, x, sizes), wanted)
+    moe_layer.freeze(layer, release=True)
+    assert torch.equal(in_batches(layer, x[:2], 2), wanted[:2])
 
 
 @pytest.mark.parametrize("name", ["reference", "cpu"])

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..kernels import Activation, Int8Rows, Kernels, PackedWeights, select
+from ..kernels.invariant_ascend import invariant_form
 from .call import Call, plan_call
 from .experts import Batch, ExpertsBackward, Part
 from .grouped_matmul import Product
@@ -195,6 +196,7 @@ def _prepare(
     )
     activation = Activation(s.curve, s.gated, s.clamp, s.offset)
     kernels = select(s.backend, x.device, x.dtype)
+    kernels = invariant_form(kernels) if s.batch_invariant else kernels
     checks.ids_in_range("expert_ids", expert_ids, s.local_experts, kernels.takes_spare_rows)
     if s.layout:
         z_size, hidden_size = activation.projections * s.expert_size, x.shape[1]

@@ -15,7 +15,17 @@ from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport, Transport
 from ..eager import eager_only
-from ..kernels import Activation, ActivationName, Backend, Precision, select, stand_in, sum_dtype
+from ..kernels import (
+    Activation,
+    ActivationName,
+    Backend,
+    Kernels,
+    Precision,
+    select,
+    stand_in,
+    sum_dtype,
+)
+from ..kernels.invariant_ascend import invariant_form
 
 DEFAULT_WORKSPACE_BYTES = 4 << 30
 
@@ -31,6 +41,10 @@ class Options(NamedTuple):
     recompute: bool = False
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
     batch_invariant: bool = False
+
+    def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+        kernels = select(self.backend, device, dtype)
+        return invariant_form(kernels) if self.batch_invariant else kernels
 
 
 def moe(
@@ -122,11 +136,11 @@ def _run_eagerly(
     shared: Callable[[], Tensor] | None,
     buffers: GradientBuffers | None,
 ) -> Tensor:
-    precision, strategy, backend, activation, rotate, recompute, workspace_bytes, _ = options
+    precision, strategy, _, activation, rotate, recompute, workspace_bytes, _ = options
     with sharing_faults(transport):
         x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
         dtype = x.dtype
-        kernels = select(backend, x.device, dtype)
+        kernels = options.kernels(x.device, dtype)
         weights = weights.without_stale_packs(kernels.description)
         on_device = transport.size == 1 and kernels.takes_spare_rows
         num_experts = sizes["local_experts"] * transport.size
