@@ -87,7 +87,9 @@ def _recording(kernels: CpuKernels, calls: list[_Call]) -> Iterator[None]:
             started = time.perf_counter()
             result = real(*arguments)
             seconds = time.perf_counter() - started
-            calls.append(_Call(_phase(kernel, arguments, calls), seconds, *_work(kernel, arguments)))
+            calls.append(
+                _Call(_phase(kernel, arguments, calls), seconds, *_work(kernel, arguments))
+            )
             return result
 
         return run

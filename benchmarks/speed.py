@@ -10,12 +10,12 @@ import torch
 from matplotlib.figure import Figure
 
 from moe_layer import comm
+from moe_layer.kernels import select
+from moe_layer.kernels.cpu.kernels import CpuKernels
 
-from . import candidates
+from . import candidates, phases
 from .measure import FORWARD, STEP, check, conditions, interleave, median
-from .workload import SHAPES, Shape, make_workload
-
-TRAINING_SHAPES = "fine", "coarse", "sparse"
+from .workload import SHAPES, TRAINING_SHAPES, Shape, make_workload
 
 
 class Speedups(NamedTuple):
@@ -34,7 +34,7 @@ def compare(shape: Shape, rounds: int) -> dict[str, Speedups]:
             peers[f"Megatron {dispatcher} {label}"] = layer
     ours = {
         f"{precision} {label}": candidates.ours(work, dtype, precision=precision)
-        for precision in ("int8", "float")
+        for precision in ("int8_full", "int8", "float")
         for label, dtype in candidates.DTYPES.items()
     }
     everyone, wanted = peers | ours, peers["transformers fp32"].results()
@@ -53,6 +53,8 @@ def compare(shape: Shape, rounds: int) -> dict[str, Speedups]:
             f"{forward:8.2f}x{step:6.2f}x{errors[name]:8.2%}",
             flush=True,
         )
+    if isinstance(kernels := select("auto", work.x.device, work.x.dtype), CpuKernels):
+        phases.report(kernels, {n: c for n, c in ours.items() if "bf16" in n}, -(-rounds // 3))
     return {name: speedups[name] for name in ours}
 
 
@@ -62,13 +64,13 @@ def draw(path: Path, results: dict[str, dict[str, Speedups]]) -> None:
     names = list(next(iter(results.values())))
     for part, axes in enumerate(figure.subplots(1, 2, sharey=True)):
         for index, name in enumerate(names):
-            places = [group + (index - 1.5) * 0.21 for group in range(len(results))]
-            bars = axes.bar(places, [row[name][part] for row in results.values()], 0.21, label=name)
-            axes.bar_label(bars, fmt="%.1f", fontsize="x-small")
+            places = [group + (index - 2.5) * 0.15 for group in range(len(results))]
+            bars = axes.bar(places, [row[name][part] for row in results.values()], 0.15, label=name)
+            axes.bar_label(bars, fmt="%.1f", fontsize="xx-small")
         axes.axhline(1, color="black", linestyle=":", label="fastest peer")
         axes.set_xticks(range(len(results)), results)
         axes.set(title=f"Speed-up in {('forward', 'a step')[part]}")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.savefig(path, dpi=110)
 
 
@@ -95,7 +97,7 @@ def main() -> None:
         for name in results["fine"]:
             columns = zip(*(results[shape][name] for shape in TRAINING_SHAPES), strict=True)
             means[name] = mean = Speedups(*map(geometric_mean, columns))
-            print(f"moe_layer {name:12} forward {mean.forward:.2f}x, step {mean.step:.2f}x")
+            print(f"moe_layer {name:15} forward {mean.forward:.2f}x, step {mean.step:.2f}x")
     draw(args.out / "speed.png", results)
     print(f"\nwrote {args.out / 'speed.png'}")
 

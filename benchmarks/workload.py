@@ -21,6 +21,7 @@ SHAPES = {
     "sparse": Shape(1024, 1024, 256, 128, 8),
     "decode": Shape(16, 1024, 512, 32, 8),
 }
+TRAINING_SHAPES = "fine", "coarse", "sparse"
 
 
 @dataclass(frozen=True)
