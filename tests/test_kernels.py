@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within, error
 
+from moe_layer import selection
 from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -108,8 +109,84 @@ def test_native_int8_matmul_has_the_references_bits(isa, counts, depth, outputs,
     rows = REFERENCE.quantize(torch.randn(sum(counts), depth), rotate)
     weights = torch.randn(len(counts), outputs, depth).to(dtype)
     wanted = REFERENCE.matmul(rows, weights, offsets, torch.float32)
-    for form in (weights, kernels.pack(weights, rotate, gated=False)):
+    transposed = weights.mT.contiguous().mT
+    for form in (
+        weights,
+        transposed,
+        *(kernels.pack(w, rotate, False) for w in (weights, transposed)),
+    ):
         assert torch.equal(kernels.matmul(rows, form, offsets, torch.float32), wanted)
+
+
+@settings(max_examples=30)
+@given(
+    counts=st.lists(st.sampled_from([0, 1, 6, 127, 255, 1100]), min_size=1, max_size=3),
+    height=st.integers(1, 140),
+    width=st.integers(1, 140),
+    dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 3),
+    rotate=st.booleans(),
+    accumulate=st.booleans(),
+)
+def test_native_int8_weight_gradient_has_the_references_bits(
+    isa, counts, height, width, dtypes, rotate, accumulate
+):
+    left, right = torch.randn(sum(counts), height), torch.randn(40, width)
+    right[0, 0], right[1, -1] = torch.nan, torch.inf
+    offsets, gather = torch.tensor([0, *counts]).cumsum(0), torch.randint(40, (sum(counts),))
+    terms = [OuterProduct(left.to(dtypes[0]), right.to(dtypes[1]), offsets, right_gather=gather)]
+    got = torch.randn(len(counts), height, width).to(dtypes[2])
+    wanted = got.clone()
+    CpuKernels(isa).int8_weight_gradient(terms, got, accumulate, rotate)
+    REFERENCE.int8_weight_gradient(terms, wanted, accumulate, rotate)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_gradients_too_large_for_the_cache_have_the_same_bits(isa, set_threads, dtype, in_int8):
+    """These are written past the cache, where the instruction set can."""
+    kernels, experts = CpuKernels(isa), 40
+    set_threads(2)
+
+    def gradient(count):
+        terms = [OuterProduct(left[: 3 * count], right[: 3 * count], torch.arange(count + 1) * 3)]
+        out = torch.full((count, 450, 512), torch.nan, dtype=dtype)
+        multiply = kernels.int8_weight_gradient if in_int8 else kernels.weight_gradient
+        multiply(terms, out, False, *[True] * in_int8)
+        return out
+
+    left, right = (torch.randn(3 * experts, width).to(dtype) for width in (450, 512))
+    large = gradient(experts)
+    assert large.isfinite().all()
+    assert torch.equal(large[:2], gradient(2))
+
+
+@pytest.mark.parametrize("scale", [1e-34, 1e-20, 1e20, 3e38])
+def test_rotation_neither_overflows_nor_vanishes(isa, scale):
+    kernels, rows = CpuKernels(isa), ((torch.rand(8, 300) * 2 - 1) * scale).bfloat16()
+    rows[0] = scale * int8.rotation_factors(300, rows.device).sign()
+    rounded = kernels.quantize(rows, True)
+    assert rounded.scales.isfinite().all()
+    ones = Int8Rows(rounded.values, torch.ones(8), True)
+    back = kernels.dequantize(ones, torch.float32).double() * rounded.scales[:, None]
+    assert error(back[1:], rows[1:]) < 0.01
+    assert error(back[0], rows[0]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k"), [(0, 4, 2), (300, 1, 1), (300, 9, 9), (300, 70, 8)]
+)
+def test_native_routing_is_torchs(tokens, experts, k):
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0])
+    scores = odd[torch.randint(len(odd), (tokens, experts))]
+    scores = scores.where(
+        torch.rand(tokens, experts) < torch.rand(tokens, 1), torch.randn_like(scores)
+    )
+    assert torch.equal(kernels_of("cpu").top_k(scores, k), selection.top_k(scores, k))
+    ids = torch.randint(-3, experts + 3, (k, tokens), dtype=torch.int32).T
+    got, wanted = kernels_of("cpu").sort_routes(ids, experts), Routes.sort(ids, experts)
+    assert torch.equal(got.order, wanted.order)
+    assert torch.equal(got.offsets, wanted.offsets)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -30,11 +30,14 @@ def why_no_cpu_kernels() -> str | None:
 
 @cache
 def _cpu_kernels(wanted: str | None) -> Kernels:
+    from .cpu import amx
     from .cpu import kernels as cpu
 
     available = cpu.instruction_sets()
     if wanted and wanted not in available:
         raise ValueError(f"{ISA_VARIABLE} must be one of {available} on this CPU, got {wanted!r}")
+    if not wanted and amx.has_amx() and (dtypes := amx.faster_dtypes(available[0])):
+        return amx.AmxKernels(available[0], dtypes)
     return cpu.CpuKernels(wanted or available[0])
 
 

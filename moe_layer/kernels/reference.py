@@ -59,7 +59,7 @@ def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -
     return _scaled_product(Int8Rows(rows.values[span], rows.scales[span], rows.rotated), matrix)
 
 
-def _rows_by_expert(terms: Sequence[OuterProduct]) -> Iterator[tuple[Tensor, Tensor]]:
+def rows_by_expert(terms: Sequence[OuterProduct]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each expert's left and right rows, from one term after another."""
     lefts = [map(t.left.__getitem__, _spans(t.offsets, t.left_gather)) for t in terms]
     rights = [map(t.right.__getitem__, _spans(t.offsets, t.right_gather)) for t in terms]
@@ -168,14 +168,14 @@ class ReferenceKernels:
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         wide = sum_dtype(out_LND[0].dtype)
-        for out, (left, right) in zip(out_LND, _rows_by_expert(terms), strict=True):
+        for out, (left, right) in zip(out_LND, rows_by_expert(terms), strict=True):
             product = left.to(wide).T @ right.to(wide)
             out.copy_(out + product if accumulate else product)
 
     def int8_weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
     ) -> None:
-        for out, sides in zip(out_LND, _rows_by_expert(terms), strict=True):
+        for out, sides in zip(out_LND, rows_by_expert(terms), strict=True):
             product = torch.zeros_like(out, dtype=torch.float32)
             for first in range(0, len(sides[0]), int8.ROWS_PER_SCALE):
                 columns = (rows[first : first + int8.ROWS_PER_SCALE].T for rows in sides)

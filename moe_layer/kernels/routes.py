@@ -1,6 +1,7 @@
 """Routes, the (token, expert) pairs, sorted by expert."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ class Routes:
         cuts = [len(self) * part // parts for part in range(parts + 1)]
         return [self.between(cuts[part], cuts[part + 1]) for part in range(parts)]
 
-    @property
+    @cached_property
     def tokens(self) -> Tensor:
         """[R]: each row's token."""
         return self.order // self.top_k

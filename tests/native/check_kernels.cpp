@@ -64,7 +64,10 @@ struct Routes {
 Routes every_tail() { return Routes{1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 10, 11, 12}; }
 
 Array any_rotation(Index depth) {
-  return Array::of(Dtype::f32, 1, depth, [](Index, Index) { return below(2) ? 0.125f : -0.125f; });
+  float factors[kRotationBlock];
+  for (float& factor : factors) factor = (below(2) ? 1.0f : -1.0f) / kRotationBlock;
+  return Array::of(Dtype::f32, 1, depth,
+                   [&](Index, Index i) { return factors[i % kRotationBlock]; });
 }
 
 enum class Storage { plain, transposed, packed };
@@ -204,7 +207,7 @@ class Check {
 
   static Array quantized(const Kernels& kernels, Array& x, const float* rotation) {
     Array out(Dtype::i8, x.rows, x.columns);
-    kernels.quantize(x.matrix(), rotation, out.matrix(), kThreads);
+    kernels.quantize(x.matrix(), rotation, false, out.matrix(), kThreads);
     return out;
   }
 
@@ -556,7 +559,7 @@ void print_speed(const InstructionSet& set) {
   constexpr Index kRows = 384, kSide = 1024, kOffsets[] = {0, kRows};
   Array floats = any_floats(Dtype::f32, kRows, kSide), x(Dtype::i8, kRows, kSide),
         rotation = any_rotation(kSide);
-  set.kernels->quantize(floats.matrix(), rotation.floats(), x.matrix(), 1);
+  set.kernels->quantize(floats.matrix(), rotation.floats(), false, x.matrix(), 1);
   const StoredWeights weights(*set.kernels, any_floats(Dtype::f32, kSide, kSide), 1,
                               Storage::packed);
   std::chrono::duration<double> best(INFINITY);

@@ -77,6 +77,11 @@ def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
     return _floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
 
 
+def finished_product(product_RN: Tensor, weights: Weights, gated: bool) -> Any:
+    """Stands for weights whose product with the rows is known, so that only the epilogue runs."""
+    return _native.Weights(to_dlpack(product_RN), len(weights), weights.shape[2], gated)
+
+
 _native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()
 
 
@@ -134,14 +139,18 @@ class CpuKernels:
         per_line = _CACHE_LINE // dtype.itemsize
         return _empty(rows, (-(-width // per_line) | 1) * per_line, dtype=dtype)[:, :width]
 
+    def _factor(self, rows: Rows, weights: Weights, routes: Routes, gated: bool = False) -> Any:
+        """What a kernel with an epilogue multiplies the routes' rows by."""
+        return _weights(weights, rows, gated)
+
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if self._native.multiplies_bf16 and dtype == torch.float32 else dtype
 
-    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+    def quantize(self, x_TD: Tensor, rotate: bool, *, bf16_scales: bool = False) -> Int8Rows:
         count, depth = x_TD.shape
         out = _empty_int8(count, depth, rotate)
         rotation = _rotation(rotate, depth)
-        _call(self._native.quantize, _matrix(x_TD), rotation, _rows(out))
+        _call(self._native.quantize, _matrix(x_TD), rotation, bf16_scales, _rows(out))
         return out
 
     def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
@@ -231,7 +240,7 @@ class CpuKernels:
             self._native.gate_up,
             _rows(x_TH),
             routes.tokens,
-            _weights(weights_LZH, x_TH, activation.gated),
+            self._factor(x_TH, weights_LZH, routes, activation.gated),
             _optional(bias_LZ),
             _optional(term_RZ),
             routes.offsets,
@@ -259,6 +268,20 @@ class CpuKernels:
         threads = torch.get_num_threads()
         self._native.infer(*arrays, *weights, _activation(activation), to_dlpack(sums), threads)
         return sums.to(x_TH.dtype)
+
+    def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
+        """`selection.top_k` of float32 scores. It is not part of the protocol."""
+        ids = _empty(len(scores_TE), k, dtype=torch.int64)
+        _native.top_k(*_handed((_matrix(scores_TE), ids)))
+        return ids
+
+    def sort_routes(self, expert_ids: Tensor, num_experts: int) -> Routes:
+        """`Routes.sort`. It is not part of the protocol."""
+        order = _empty(expert_ids.numel(), dtype=torch.int64)
+        offsets = _empty(num_experts + 1, dtype=torch.int64)
+        rows = _native.sort_routes(*_handed((expert_ids.long().contiguous(), order, offsets)))
+        order = order if rows == len(order) else order[:rows].clone()
+        return Routes(order, offsets, *expert_ids.shape)
 
     def gated_linear(
         self,
@@ -316,7 +339,7 @@ class CpuKernels:
             self._native.down_backward,
             _rows(dy_TH),
             routes.tokens,
-            _weights(weights_LIH, dy_TH),
+            self._factor(dy_TH, weights_LIH, routes),
             _optional(term_RI),
             routes.offsets,
             probs_R.contiguous(),

@@ -13,7 +13,7 @@ using Word = std::uint32_t;
 constexpr Index kBand = 64;
 
 constexpr int kRotationBlock = 128;
-// Makes up for the rotation's factors, which in a whole block are +-1 / kRotationBlock.
+// Makes up for the rotation's factors. Every whole block has the same ones, +-1 / kRotationBlock.
 constexpr float kRotationGain = 11.313708498984761f;
 // At most this many rows of an int8 weight gradient share their scales.
 constexpr Index kRowsPerScale = 1024;
@@ -68,11 +68,13 @@ struct Packed {
   Index steps() const { return (depth + 3) / 4; }
 };
 
-// One [outputs, depth] matrix per expert, from `matrices` or else from `packed`.
+// One [outputs, depth] matrix per expert, from `matrices` or else from `packed`. With neither,
+// `product` holds the sorted rows' sums.
 struct Weights {
   const Matrix* matrices = nullptr;
   const Matrix* up_matrices = nullptr;  // if given, `matrices` hold only the gate rows
   Packed packed;
+  Matrix product;
   Index experts = 0, outputs = 0, depth = 0;
   bool transposed = false;  // stored as [depth, outputs]
   bool gated = false;
@@ -99,7 +101,8 @@ struct OuterProduct {
 struct Kernels {
   bool multiplies_bf16;
   Index panel_width;
-  void (*quantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
+  void (*quantize)(const Matrix& x, const float* rotation, bool bf16_scales, const Matrix& out,
+                   int threads);
   void (*dequantize)(const Matrix& x, const float* rotation, const Matrix& out, int threads);
   void (*sum_rows)(const Matrix& rows, const Index* slots, const float* probs, Index top_k,
                    const Matrix& sums, int threads);

@@ -175,10 +175,22 @@ class WeightsArgument {
     view.rotation = elements<float>(rotation, view.depth, "rotation");
   }
 
+  WeightsArgument(const Array& product, Index experts, Index depth, bool gated) : arrays_{product} {
+    view.product = floats_of(product, "product");
+    view.experts = experts;
+    view.outputs = view.product.columns;
+    view.depth = depth;
+    view.gated = gated;
+    require(!gated || view.outputs % 2 == 0, "a gated product", "have an even width");
+  }
+
   const Weights& against(const Kernels& kernels, const Matrix& rows, const Groups& groups,
                          bool gated) const {
     require(view.experts == groups.experts && view.depth == rows.columns && view.gated == gated,
             "weights", "match the rows, the groups and the activation");
+    if (!view.matrices && !view.packed.words)
+      require(groups.offsets && view.product.rows == groups.rows(), "product",
+              "have the groups' rows");
     if (view.packed.words) {
       require(Index(arrays_[0].shape(3)) == kernels.panel_width, "packed weights",
               "have this instruction set's panels");

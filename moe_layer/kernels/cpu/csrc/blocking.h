@@ -295,11 +295,46 @@ class GroupedProduct {
   const bool streams_;
 };
 
+// A GroupedProduct whose sums have been made elsewhere.
+struct FinishedProduct {
+  const Weights& weights;
+  const Groups& groups;
+  int threads;
+
+  template <class Epilogue>
+  void run(Index first_expert, Index last_expert, const Epilogue& epilogue) const {
+    const Index first_row = groups.offsets[first_expert], columns = weights.columns();
+    const Index per_band = kBand >> weights.gated, width = weights.outputs >> weights.gated;
+    share_rows(groups.offsets[last_expert] - first_row, threads, [&](Index from, Index to) {
+      Buffer<float> sums(kMaxRowsAtOnce * columns);
+      Index expert = first_expert;
+      for (Index row = first_row + from, rows; row < first_row + to; row += rows) {
+        while (row >= groups.offsets[expert + 1]) ++expert;
+        rows = smaller(kMaxRowsAtOnce, smaller(first_row + to, groups.offsets[expert + 1]) - row);
+        const Scratch scratch{sums.data(), rows, columns};
+        for (Index column = 0; column < columns; column += per_band) {
+          const Index unit = column / kBand * per_band, part = column % kBand / per_band;
+          load_rows(weights.product, row, part * width + unit, smaller(per_band, width - unit),
+                    scratch.from(column));
+        }
+        epilogue({expert, 0, columns}, row, scratch);
+      }
+    });
+  }
+
+  template <class Epilogue>
+  void run_in_expert_order(const Epilogue& epilogue) const {
+    FinishedProduct{weights, groups, 1}.run(0, groups.experts, epilogue);
+  }
+};
+
 // Calls use(product) with the product that the rows' dtype selects. With `fixed_order`, a floating
 // row's sums do not depend on how many rows its expert has.
 template <class Use>
 void with_product(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
                   Use use, bool fixed_order = false) {
+  if (!weights.matrices && !weights.packed.words)
+    return use(FinishedProduct{weights, groups, threads});
   if (rows.matrix.dtype == Dtype::i8)
     return use(GroupedProduct<Int8Product>(rows, weights, groups, threads, fixed_order));
   if (rows.matrix.dtype == Dtype::bf16)

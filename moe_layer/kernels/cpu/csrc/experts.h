@@ -69,7 +69,7 @@ void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const
       while (last < groups.experts && groups.offsets[last + 1] - first_row <= round_rows) ++last;
       const Matrix floats = float_matrix(buffer, groups.offsets[last] - first_row, hidden.columns);
       product.run(first, last, Activate{activation, bias, term, z, probs, floats, first_row});
-      quantize_rows(floats, hidden_rotation, hidden, first_row, threads);
+      quantize_rows(floats, hidden_rotation, false, hidden, first_row, threads);
     }
   });
 }

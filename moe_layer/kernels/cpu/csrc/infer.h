@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
-#include "api.h"
+#include "routing.h"
 
 namespace moe {
 
@@ -44,24 +45,18 @@ inline void infer(const Kernels& kernels, const Matrix& x, const Routing& routin
                   const Weights& gate_up, const Weights& down, const Activation& activation,
                   const Matrix& sums, int threads) {
   const Index top_k = routing.probs.columns, slots = x.rows * top_k;
-  std::vector<Index> offsets(gate_up.experts + 1);
-  for (Index slot = 0; slot < slots; ++slot)
-    if (const Index id = routing.expert_ids[slot]; id >= 0) ++offsets[id + 1];
-  for (Index expert = 0; expert < gate_up.experts; ++expert) offsets[expert + 1] += offsets[expert];
+  std::vector<Index> offsets(gate_up.experts + 1), tokens(slots);
+  sort_routes(routing.expert_ids, slots, gate_up.experts, tokens.data(), offsets.data());
   const Groups groups{offsets.data(), gate_up.experts};
-
-  std::vector<Index> next = offsets, tokens(groups.rows());
   std::vector<float> probs(groups.rows());
-  for (Index slot = 0; slot < slots; ++slot) {
-    if (routing.expert_ids[slot] < 0) continue;
-    const Index row = next[routing.expert_ids[slot]]++;
-    tokens[row] = slot / top_k;
+  for (Index row = 0; row < groups.rows(); ++row) {
+    const Index slot = std::exchange(tokens[row], tokens[row] / top_k);
     probs[row] = routing.prob(slot / top_k, slot % top_k);
   }
 
   Int8Buffer rows(x.rows, x.columns), hidden(groups.rows(), down.depth);
   std::fill_n(sums.data, sums.rows * sums.row_bytes, 0);
-  kernels.quantize(x, gate_up.rotation, rows.matrix(), threads);
+  kernels.quantize(x, gate_up.rotation, false, rows.matrix(), threads);
   kernels.gate_up({rows.matrix(), tokens.data()}, gate_up, nullptr, nullptr, groups, probs.data(),
                   activation, down.rotation, hidden.matrix(), nullptr, threads);
   kernels.matmul_sum(hidden.matrix(), down, groups, {sums, tokens.data()}, threads);

@@ -21,23 +21,24 @@ namespace {
 using Released = nb::gil_scoped_release;
 using Term = std::tuple<Array, Optional, Array, Optional, Array>;
 
-void convert(decltype(Kernels::quantize) kernel, const Matrix& from, const Optional& rotation,
-             const Matrix& to, int threads) {
-  require((from.dtype == Dtype::i8) != (to.dtype == Dtype::i8), "one of x and out", "be int8");
-  shaped(to, from.rows, from.columns, "out");
-  const float* signs = elements<float>(rotation, from.columns, "rotation");
-  Released released;
-  kernel(from, signs, to, threads);
-}
-
-void quantize(const InstructionSet& set, const Array& x, const Optional& rotation,
+void quantize(const InstructionSet& set, const Array& x, const Optional& rotation, bool bf16_scales,
               const RowsArgument& out, int threads) {
-  convert(set.kernels->quantize, floats_of(x, "x"), rotation, rows_of(out, "out"), threads);
+  const Matrix from = floats_of(x, "x"),
+               to = shaped(rows_of(out, "out"), from.rows, from.columns, "out");
+  require(to.dtype == Dtype::i8, "out", "be int8");
+  const float* factors = elements<float>(rotation, from.columns, "rotation");
+  Released released;
+  set.kernels->quantize(from, factors, bf16_scales, to, threads);
 }
 
 void dequantize(const InstructionSet& set, const RowsArgument& x, const Optional& rotation,
                 const Array& out, int threads) {
-  convert(set.kernels->dequantize, rows_of(x, "x"), rotation, floats_of(out, "out"), threads);
+  const Matrix from = rows_of(x, "x"),
+               to = shaped(floats_of(out, "out"), from.rows, from.columns, "out");
+  require(from.dtype == Dtype::i8, "x", "be int8");
+  const float* factors = elements<float>(rotation, from.columns, "rotation");
+  Released released;
+  set.kernels->dequantize(from, factors, to, threads);
 }
 
 void sum_rows(const InstructionSet& set, const Array& rows, const Array& slots,
@@ -213,6 +214,26 @@ void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
                                threads);
 }
 
+void choose_top_k(const Array& scores, const Array& ids) {
+  const Matrix from = floats_of(scores, "scores");
+  require(from.dtype == Dtype::f32, "scores", "be float32");
+  require(ids.ndim() == 2 && 0 < ids.shape(1) && Index(ids.shape(1)) <= from.columns, "ids",
+          "be a matrix no wider than the scores");
+  Index* const to = elements<Index>(ids, from.rows * ids.shape(1), "ids");
+  Released released;
+  top_k(from, ids.shape(1), to);
+}
+
+// Returns the number of routes.
+Index sort_ids(const Array& ids, const Array& order, const Array& offsets) {
+  const Index slots = ids.size(), experts = Index(offsets.size()) - 1;
+  require(experts > 0, "offsets", "cover an expert");
+  Index* const starts = elements<Index>(offsets, experts + 1, "offsets");
+  sort_routes(elements<Index>(ids, slots, "ids"), slots, experts,
+              elements<Index>(order, slots, "order"), starts);
+  return starts[experts];
+}
+
 }  // namespace
 }  // namespace moe
 
@@ -233,6 +254,7 @@ NB_MODULE(_native, module) {
   nb::class_<Activation>(module, "Activation").def(nb::init<Function, bool, float, float>());
 
   nb::class_<WeightsArgument>(module, "Weights")
+      .def(nb::init<const Array&, Index, Index, bool>())
       .def(nb::init<const std::vector<Array>&, const std::vector<Array>&, bool, bool,
                     const Optional&>(),
            "values"_a, "ups"_a, "transposed"_a, "gated"_a, "rotation"_a.none())
@@ -247,7 +269,7 @@ NB_MODULE(_native, module) {
                    [](const InstructionSet& self) { return self.kernels->multiplies_bf16; })
       .def_prop_ro("panel_width",
                    [](const InstructionSet& self) { return self.kernels->panel_width; })
-      .def("quantize", quantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
+      .def("quantize", quantize, "x"_a, "rotation"_a.none(), "bf16_scales"_a, "out"_a, "threads"_a)
       .def("dequantize", dequantize, "x"_a, "rotation"_a.none(), "out"_a, "threads"_a)
       .def("sum_rows", sum_rows, "rows"_a, "slots"_a, "probs"_a.none(), "sums"_a, "threads"_a)
       .def("pack", pack)
@@ -269,6 +291,8 @@ NB_MODULE(_native, module) {
         return self.kernels->multiply_at_peak(dtype_of(like, "like"), in_tiles);
       });
 
+  module.def("top_k", choose_top_k);
+  module.def("sort_routes", sort_ids);
   module.def("banded_columns", banded_columns);
   module.attr("BAND") = kBand;
   module.def("instruction_sets", instruction_sets);

@@ -114,7 +114,9 @@ template <class Product>
 class WeightPanels {
  public:
   explicit WeightPanels(const Weights& weights)
-      : weights_(weights), rotation_(weights.rotation, weights.depth), row_quantizer_(rotation_) {}
+      : weights_(weights),
+        rotation_(weights.rotation, weights.depth),
+        row_quantizer_(rotation_, true) {}
 
   Panels stored(const Block& block) const {
     const Index column = block.expert * weights_.columns() + block.column;
@@ -251,7 +253,7 @@ class WeightPanels {
                        1,
                        4 * stride,
                        scales};
-      row_quantizer_.quantize<true>(run.matrix, run.first, run.first + run.count, kPanelZero, out);
+      row_quantizer_.quantize(run.matrix, run.first, run.first + run.count, kPanelZero, out);
     } else {
       for (Index i = 0; i < run.count; ++i)
         encode_row<Product>(run.matrix, run.first + i, first_value, values, rows + i * stride);

@@ -206,17 +206,17 @@ MOE_INLINE void round_row(const float* values, Index count, float scale, const R
 // latency of its scale.
 class RowQuantizer {
  public:
-  explicit RowQuantizer(const Rotation& rotation) : rotation_(rotation) {}
+  RowQuantizer(const Rotation& rotation, bool bf16_scales)
+      : rotation_(rotation), bf16_scales_(bf16_scales) {}
 
   // Rows [first, last) of x become the first rows of `out`, which may be wider by some padding.
-  template <bool kBf16Scales>
   void quantize(const Matrix& x, Index first, Index last, Word flip, const Matrix& out) {
     const Index padded = round_up(x.columns, kBytesPerVector), count = last - first;
     float* const rotated = rotated_.reserve(2 * padded);
     for (Index i = 0; i <= count; ++i) {
       if (i < count) {
         const float scale = rotate_row(x, first + i, rotation_, rotated + i % 2 * padded);
-        out.scales[i] = kBf16Scales ? round_up_to_bf16(scale) : scale;
+        out.scales[i] = bf16_scales_ ? round_up_to_bf16(scale) : scale;
       }
       if (i > 0)
         round_row(rotated + (i - 1) % 2 * padded, out.columns, out.scales[i - 1], rotation_, flip,
@@ -226,27 +226,29 @@ class RowQuantizer {
 
  private:
   const Rotation& rotation_;
+  const bool bf16_scales_;
   Buffer<float> rotated_;
 };
 
 // The rows of x become those of `out` from `first_out` on.
-void quantize_rows(const Matrix& x, const float* factors, const Matrix& out, Index first_out,
-                   int threads) {
+void quantize_rows(const Matrix& x, const float* factors, bool bf16_scales, const Matrix& out,
+                   Index first_out, int threads) {
   const Rotation rotation(factors, x.columns);
   share(divide_up(x.rows, kRowsPerTask), threads, [&](Tasks& tasks) {
-    RowQuantizer quantizer(rotation);
+    RowQuantizer quantizer(rotation, bf16_scales);
     for (Index task; tasks.claim(task);) {
       const Index first = task * kRowsPerTask;
       Matrix part = out;
       part.data = out.at(first_out + first);
       part.scales += first_out + first;
-      quantizer.quantize<false>(x, first, smaller(x.rows, first + kRowsPerTask), 0, part);
+      quantizer.quantize(x, first, smaller(x.rows, first + kRowsPerTask), 0, part);
     }
   });
 }
 
-void quantize(const Matrix& x, const float* rotation, const Matrix& out, int threads) {
-  quantize_rows(x, rotation, out, 0, threads);
+void quantize(const Matrix& x, const float* rotation, bool bf16_scales, const Matrix& out,
+              int threads) {
+  quantize_rows(x, rotation, bf16_scales, out, 0, threads);
 }
 
 // Bytes times their scale, rotated back. They start at a block's first column, as `rotation` does.

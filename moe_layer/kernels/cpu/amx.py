@@ -1,0 +1,145 @@
+"""The CPU kernels with their large products on torch's matmuls, which reach AMX through oneDNN.
+
+Quantisation and the epilogues stay native, so int8 results keep their bits.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..int8 import Int8Rows
+from ..matrices import PackedWeights, Stack, Weights
+from ..protocol import OuterProduct, Rows
+from ..reference import rows_by_expert
+from ..routes import Routes
+from .kernels import CpuKernels, finished_product
+
+_TILE_ROWS = 16
+# Routers, biases and adapters are thinner, and keep the native kernels' fixed order of sums.
+_MIN_WIDTH = 256
+# Wide enough that noise does not change the choice from run to run.
+_MARGIN = 1.5
+
+
+def has_amx() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+
+
+def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    return enumerate(slice(*span) for span in pairwise(offsets.tolist()))
+
+
+def _picked(rows: Tensor, gather: Tensor | None, span: slice) -> Tensor:
+    return rows[span] if gather is None else rows.index_select(0, gather[span])
+
+
+class AmxKernels(CpuKernels):
+    """`dtypes` are those, of bf16 and int8, that torch is to multiply."""
+
+    def __init__(self, instruction_set: str, dtypes: Collection[torch.dtype]) -> None:
+        super().__init__(instruction_set)
+        self._dtypes = dtypes
+        self.description = f"cpu ({instruction_set} and AMX)"
+
+    def _takes(self, dtype: torch.dtype, weights: Weights, rows: int) -> bool:
+        experts, *widths = weights.shape
+        return (
+            dtype in self._dtypes
+            and not isinstance(weights, PackedWeights)
+            and min(widths) >= _MIN_WIDTH
+            and rows >= _TILE_ROWS * experts
+        )
+
+    def _products(
+        self, rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | None
+    ) -> Tensor | None:
+        """`matmul` by torch: in fp32 for int8 rows, and else in bf16. None if it should not be."""
+        values, height = rows.values if isinstance(rows, Int8Rows) else rows, int(offsets[-1])
+        if not self._takes(values.dtype, weights, height):
+            return None
+        assert not isinstance(weights, PackedWeights)
+        dtype = torch.float32 if isinstance(rows, Int8Rows) else values.dtype
+        out = values.new_empty(height, weights.shape[1], dtype=dtype)
+        for expert, span in _groups(offsets):
+            if span.start == span.stop:
+                continue
+            left = _picked(values, gather, span)
+            if isinstance(rows, Int8Rows):
+                right = self.quantize(weights[expert], rows.rotated, bf16_scales=True)
+                sums = torch._int_mm(left.contiguous(), right.values.T)
+                torch.mul(sums, _picked(rows.scales, gather, span)[:, None], out=out[span])
+                out[span] *= right.scales
+            else:
+                torch.mm(left, weights[expert].to(dtype).T, out=out[span])
+        return out
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        keeps_precision = isinstance(rows, Int8Rows) or dtype == torch.bfloat16
+        out = self._products(rows, weights_LND, offsets, gather_R) if keeps_precision else None
+        if out is None:
+            return super().matmul(rows, weights_LND, offsets, dtype, gather_R)
+        return out.to(dtype)
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        if (out := self._products(rows_RD, weights_LND, routes.offsets, None)) is None:
+            super().matmul_sum(rows_RD, weights_LND, routes, sums_TN)
+        else:
+            self.sum_rows(out, routes.slots.sort(1).values, None, sums_TN)  # in expert order
+
+    def _factor(self, rows: Rows, weights: Weights, routes: Routes, gated: bool = False) -> Any:
+        products = self._products(rows, weights, routes.offsets, routes.tokens)
+        if products is None:
+            return super()._factor(rows, weights, routes, gated)
+        return finished_product(products, weights, gated)
+
+    def weight_gradient(
+        self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
+    ) -> None:
+        dtype = torch.promote_types(terms[0].left.dtype, terms[0].right.dtype)
+        rows = sum(int(term.offsets[-1]) for term in terms)
+        # Sums that are kept in fp32 must not pass through torch's bf16 result.
+        if out_LND[0].dtype != dtype or not self._takes(dtype, out_LND, rows):
+            super().weight_gradient(terms, out_LND, accumulate)
+            return
+        for out, (left, right) in zip(out_LND, rows_by_expert(terms), strict=True):
+            torch.addmm(out, left.T, right, beta=int(accumulate), out=out)
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    """The fastest of a few runs."""
+    moments = [time.perf_counter()]
+    for _ in range(7):
+        run()
+        moments.append(time.perf_counter())
+    return min(after - before for before, after in pairwise(moments))
+
+
+def faster_dtypes(instruction_set: str) -> set[torch.dtype]:
+    """Those in which torch wins by a clear margin here, at a typical expert's shape."""
+    native, both = CpuKernels(instruction_set), {torch.bfloat16, torch.int8}
+    weights = torch.ones(1, 1024, 1024, dtype=torch.bfloat16, device="cpu")
+    x, offsets = weights[0, :128], torch.tensor([0, 128], device="cpu")
+
+    def wins(rows: Rows) -> bool:
+        ours, theirs = (
+            _seconds(partial(kernels.matmul, rows, weights, offsets, x.dtype))
+            for kernels in (native, AmxKernels(instruction_set, both))
+        )
+        return theirs * _MARGIN < ours
+
+    operands: dict[torch.dtype, Rows] = {x.dtype: x, torch.int8: native.quantize(x, True)}
+    return {dtype for dtype, rows in operands.items() if wins(rows)}
