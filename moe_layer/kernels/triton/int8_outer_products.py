@@ -113,7 +113,7 @@ def quantize_columns(
                 addresses + start + done, count - done, columns, width, whole, DTYPE, ALIGNED
             )
             largest = tl.maximum(largest, largest_bits(block))
-        scales, inverses = scales_and_inverses(largest, 0)
+        scales, inverses = scales_and_inverses(largest, 0, signs is not None)
         if norms is not None:
             scales *= tl.load(norms)
         tl.store(out_scales + span * width + columns, scales, columns < width)

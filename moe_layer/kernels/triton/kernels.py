@@ -177,12 +177,13 @@ class TritonKernels:
         term_RZ: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         parts, z_width = activation.projections, weights_LZH.shape[1]
+        dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
         is_usual = bias_LZ is None and term_RZ is None and activation.curve == "silu"
+        is_usual &= dtype.itemsize == 2 or self._launch.architecture != "sm_100"
         widest = None if is_usual else 128
         product = self._product(
             "gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts, widest
         )
-        dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
         hidden = self._empty(len(routes), z_width // parts, dtype=dtype)
         z = None if z_dtype is None else self._empty(len(routes), z_width, dtype=z_dtype)
         self._launch(

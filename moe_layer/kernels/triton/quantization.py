@@ -23,6 +23,7 @@ _BLOCK = tl.constexpr(int8.BLOCK)
 _BLOCKS_PER_TILE = 64
 _RESIDENT = 2
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
+_GAIN = tl.constexpr(int8.GAIN)
 # Adding this rounds a small float32 to the nearest even integer, held in its low bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -84,9 +85,10 @@ def largest_bits(values):
 
 
 @triton.jit
-def scales_and_inverses(largest, dropped_bits):
+def scales_and_inverses(largest, dropped_bits, ROTATED: tl.constexpr):
     """From `largest_bits`. Scales are rounded up until their `dropped_bits` are zero."""
-    scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), _TINY)
+    least = tl.full((), _TINY, tl.float32) * (_GAIN if ROTATED else 1.0)
+    scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), least)
     bits = (scales.to(tl.int32, bitcast=True) + dropped_bits) & ~dropped_bits
     scales = tl.where(largest < _INFINITY_BITS, bits, _NAN_BITS).to(tl.float32, bitcast=True)
     return scales, tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
@@ -143,7 +145,7 @@ def quantize_rows(
             largest = tl.max(largest.reshape(ROWS, BLOCKS), 1, keep_dims=True)
             largest = largest.broadcast_to(ROWS, BLOCKS).reshape(ROWS * BLOCKS)
 
-            scales, inverses = scales_and_inverses(largest, dropped_bits)
+            scales, inverses = scales_and_inverses(largest, dropped_bits, signs is not None)
             ids += tl.cast(expert, tl.int64) * height
             tl.store(out_scales + ids, scales, is_live & (starts == 0))
             if HELD:
@@ -211,5 +213,6 @@ def dequantize(launch: Launcher, rows: Int8Rows, dtype: torch.dtype) -> Tensor:
     launch(
         dequantize_rows, (blocks, sharers), values, scales, *rotation, out, height, depth,
         ROWS=_BLOCKS_PER_TILE, num_warps=8, num_stages=2,
+        **({} if rows.rotated else launch.all_registers),
     )  # fmt: skip
     return out

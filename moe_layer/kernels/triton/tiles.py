@@ -125,7 +125,7 @@ def for_quantizing(
     elif is_aligned and not depth % BLOCK:
         # float32 is rotated in three pieces, which take more registers.
         has_room = architecture in ("sm_90", "sm_100") and not is_transposed and blocks <= 64
-        lines, warps = (64, 4) if itemsize == 2 or has_room else (32, 8)
+        lines, warps = (64, 4) if itemsize == 2 or has_room or "gfx" in architecture else (32, 8)
     else:
         is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
         lines, warps = 32 if is_wide else 16, 8
