@@ -130,7 +130,7 @@ def for_quantizing(
         is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
         lines, warps = 32 if is_wide else 16, 8
     blocks = min(blocks, lines)
-    stages = 3 if is_transposed and lines == 64 else 2
+    stages = 3 if is_transposed and lines == 64 and itemsize == 2 else 2
     return QuantizingTile(lines // blocks, blocks, warps, stages)
 
 
