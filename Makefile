@@ -18,6 +18,7 @@ TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
 .PHONY: train train-megatron finetune quality test test-megatron-newest lint sanitize clean
 .PHONY: gpu-check npu-check test-arm test-native
 .PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
+.PHONY: bench-scaling bench-options
 
 train: .venv/examples.installed
 	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
@@ -64,7 +65,7 @@ gpu-check:
 npu-check:
 	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real tests/test_ascend_*.py $(TEST_ARGS)
 	$(PYTHON) -m pytest --backend ascend --device npu $(TEST_ARGS) \
-	  $(patsubst %,tests/test_%.py,kernels moe grouped_matmul permute layer router lora freezing)
+	  $(patsubst %,tests/test_%.py,kernels moe int8_full grouped_matmul permute layer router lora freezing reuse)
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .
@@ -79,7 +80,8 @@ sanitize: .venv/all.installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized \
 	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py \
-	  tests/test_freezing.py tests/test_lora.py tests/test_merged.py -k "not (triton or strategy or wrappers)"
+	  tests/test_int8_full.py tests/test_amx.py tests/test_freezing.py tests/test_lora.py tests/test_merged.py \
+	  -k "not (triton or strategy or wrappers)"
 
 bench: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
@@ -96,7 +98,13 @@ bench-megatron: .venv/all.installed
 bench-accuracy: .venv/examples.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.accuracy $(BENCH_ARGS)
 
-# It measures memory first, and only then warms the allocator.
+bench-options: .venv/all.installed
+	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.options $(BENCH_ARGS)
+
+# These two measure memory first, and only then warm the allocator.
+bench-scaling: .venv/all.installed
+	$(BIN)/python -m benchmarks.scaling $(BENCH_ARGS)
+
 bench-fusion: .venv/all.installed
 	$(BIN)/python -m benchmarks.fusion $(BENCH_ARGS)
 

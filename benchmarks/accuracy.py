@@ -1,32 +1,62 @@
-"""The example's validation loss under int8 against float, from the same seeds."""
+"""The example's validation loss under the int8 precisions against float, from the same seeds."""
 
 import argparse
+import json
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean, stdev
+from typing import Any, NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+INT8_PRECISIONS = "int8", "int8_full"
 
 
-def validation_loss(command: list[str | Path], echo: bool = False, **environment: str) -> float:
-    """Of an example that `command` runs."""
+class Run(NamedTuple):
+    validation_loss: float
+    losses: Tensor  # of each training step
+
+
+def run_example(
+    command: list[str | Path], metrics: Path, echo: bool = False, **environment: str
+) -> Run:
+    """`command` must write `metrics`."""
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     found = re.search(r"^validation loss: (\S+)", done.stdout, re.MULTILINE)
     if done.returncode or not found:
         sys.exit(f"the example failed:\n{done.stderr}")
     if echo:
         print(f"\n{done.stdout}", end="", flush=True)
-    return float(found[1])
+    losses = [json.loads(line)["loss"] for line in metrics.read_text().splitlines()]
+    return Run(float(found[1]), torch.tensor(losses))
 
 
-def trained_loss(precision: str, seed: int, steps: int, out: Path) -> float:
+def draw_curves(axes: Any, title: str, losses: Mapping[str, Tensor]) -> None:
+    """On two axes: each precision's [seeds, steps] losses, and their distance from float's."""
+    steps = range(1, losses["float"].shape[1] + 1)
+    for color, (precision, curves) in enumerate(losses.items()):
+        axes[0].plot(steps, curves.mean(0), f"C{color}", label=precision, linewidth=1)
+        change = 100 * (curves / losses["float"] - 1)
+        axes[1].plot(steps, change.mean(0), f"C{color}", linewidth=1)
+        axes[1].fill_between(steps, *change.aminmax(dim=0), color=f"C{color}", alpha=0.2, lw=0)
+    axes[0].set(title=title, xlabel="step", ylabel="training loss")
+    axes[1].set(title="Against float, on the same batches", xlabel="step", ylabel="%")
+    axes[0].legend()
+
+
+def train(precision: str, seed: int, steps: int, out: Path) -> Run:
     launcher = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     options = f"--precision {precision} --seed {seed} --steps {steps} --out".split()
     command = [sys.executable, "-m", *launcher.split(), str(EXAMPLES / "train.py"), *options]
-    return validation_loss([*command, out / f"{precision}-{seed}"], OMP_NUM_THREADS="1")
+    folder = out / f"{precision}-{seed}"
+    return run_example([*command, folder], folder / "metrics.jsonl", OMP_NUM_THREADS="1")
 
 
 def main() -> None:
@@ -38,13 +68,26 @@ def main() -> None:
     if args.seeds < 2:
         parser.error("--seeds must be at least 2")
 
-    print(f"{'seed':>4}{'float':>9}{'int8':>9}{'change':>9}", flush=True)
-    changes = []
+    runs: dict[str, list[Run]] = {precision: [] for precision in ("float", *INT8_PRECISIONS)}
+    print(f"{'seed':>4}" + "".join(f"{precision:>11}" for precision in runs), flush=True)
     for seed in range(args.seeds):
-        exact, int8 = (trained_loss(p, seed, args.steps, args.out) for p in ("float", "int8"))
-        changes.append(int8 / exact - 1)
-        print(f"{seed:4}{exact:9.4f}{int8:9.4f}{changes[-1]:+9.2%}", flush=True)
-    print(f"mean {mean(changes):+.2%}, standard error {stdev(changes) / args.seeds**0.5:.2%}")
+        for precision, each in runs.items():
+            each.append(train(precision, seed, args.steps, args.out))
+        row = "".join(f"{each[seed].validation_loss:11.4f}" for each in runs.values())
+        print(f"{seed:4}{row}", flush=True)
+    for precision in INT8_PRECISIONS:
+        pairs = zip(runs[precision], runs["float"], strict=True)
+        changes = [run.validation_loss / exact.validation_loss - 1 for run, exact in pairs]
+        print(
+            f"{precision} against float: mean {mean(changes):+.2%}, "
+            f"standard error {stdev(changes) / args.seeds**0.5:.2%}, worst {max(changes):+.2%}"
+        )
+
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    losses = {precision: torch.stack([run.losses for run in runs[precision]]) for precision in runs}
+    draw_curves(figure.subplots(1, 2), f"The example, mean of {args.seeds} seeds", losses)
+    figure.savefig(args.out / "curves.png", dpi=90)
+    print(f"wrote {args.out / 'curves.png'}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Granite under int8 against fp32: its predictions, and a short fine-tune. Fails if it strays."""
+"""Granite under int8 against fp32: its predictions, and short fine-tunes. Fails if it strays."""
 
 import argparse
 import calendar
@@ -12,17 +12,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from finetune import GRANITE
+from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from moe_layer.integrations.transformers import register_experts
 
-from .accuracy import EXAMPLES, validation_loss
+from .accuracy import EXAMPLES, INT8_PRECISIONS, Run, draw_curves, run_example
 from .measure import conditions
 
 TOKENS_EACH = 512
 KL_LIMIT, LOSS_LIMIT = 0.008, 0.01
+# Adapters leave the experts frozen, so only the second recipe has int8 weight gradients.
+RECIPES = {"lora": "--method lora", "full": "--method full --layers 6"}
 
 
 def mixed_text() -> dict[str, str]:
@@ -66,25 +69,35 @@ def predictions_hold() -> bool:
     return row("int8", "moe_layer")
 
 
-def fine_tune_holds(steps: int) -> bool:
-    losses = {}
-    for precision in ("float", "int8"):
-        options = f"--precision {precision} --steps {steps} --dtype float32 --no-save".split()
-        losses[precision] = validation_loss(
-            [sys.executable, EXAMPLES / "finetune.py", *options], echo=True
-        )
-    change = losses["int8"] / losses["float"] - 1
-    print(f"after {steps} steps, int8's validation loss is {change:+.2%} from float's")
-    return abs(change) <= LOSS_LIMIT
+def fine_tune(recipe: str, precision: str, steps: int, out: Path) -> Run:
+    options = f"{RECIPES[recipe]} --precision {precision} --steps {steps} --dtype float32 --no-save"
+    metrics = out / f"{recipe}-{precision}.jsonl"
+    command = [sys.executable, str(EXAMPLES / "finetune.py"), *options.split()]
+    return run_example([*command, "--metrics", metrics], metrics, echo=True)
+
+
+def fine_tunes_hold(steps: int, out: Path) -> bool:
+    figure, changes = Figure(figsize=(10, 6), layout="constrained"), []
+    for recipe, axes in zip(RECIPES, figure.subplots(len(RECIPES), 2), strict=True):
+        runs = {p: fine_tune(recipe, p, steps, out) for p in ("float", *INT8_PRECISIONS)}
+        for precision in INT8_PRECISIONS:
+            changes.append(runs[precision].validation_loss / runs["float"].validation_loss - 1)
+            print(f"{recipe}: {precision}'s validation loss is {changes[-1]:+.2%} from float's")
+        losses = {precision: run.losses[None] for precision, run in runs.items()}
+        draw_curves(axes, f"Granite, {RECIPES[recipe]}", losses)
+    figure.savefig(out / "curves.png", dpi=90)
+    print(f"wrote {out / 'curves.png'}")
+    return max(map(abs, changes)) <= LOSS_LIMIT
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20, help="of the fine-tune; 0 leaves it out")
+    parser.add_argument("--steps", type=int, default=20, help="of a fine-tune; 0 leaves them out")
+    parser.add_argument("--out", type=Path, default=Path("runs/quality"), help="the chart's folder")
     args = parser.parse_args()
     disable_progress_bar()
     print(conditions())
-    holds = [predictions_hold(), not args.steps or fine_tune_holds(args.steps)]
+    holds = [predictions_hold(), not args.steps or fine_tunes_hold(args.steps, args.out)]
     if not all(holds):
         sys.exit(f"int8 is beyond KL {KL_LIMIT}, or {LOSS_LIMIT:.0%} of a loss")
 

@@ -4,6 +4,7 @@ Start it alone, or with torchrun or mpiexec to share out the experts.
 """
 
 import argparse
+import json
 import math
 import resource
 from collections.abc import Iterator
@@ -60,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
         help="default: %(default)s",
     )
     add("--no-save", action="store_true", help="only report the validation loss")
+    add("--metrics", type=Path, metavar="FILE", help="write each step's loss there, as JSON lines")
     return parser.parse_args()
 
 
@@ -160,6 +162,9 @@ def main() -> None:
         text = tokenize(args, tokenizer)
         if not args.no_save and world.rank == 0:
             check_output(args)
+        if args.metrics and world.rank == 0:
+            args.metrics.parent.mkdir(parents=True, exist_ok=True)
+            args.metrics.write_text("")
     except (ImportError, OSError, ValueError) as error:
         fault = " ".join(str(error).split())
     stop_if_any_failed(fault)
@@ -181,8 +186,12 @@ def main() -> None:
     )
     say(f"validation loss before: {validate(model, text.validation, args):.4f}")
     steps = train(model, parameters, text.training, args)
-    for loss in (bar := tqdm(steps, total=args.steps, unit="step", disable=world.rank > 0)):
+    bar = tqdm(steps, total=args.steps, unit="step", disable=world.rank > 0)
+    for step, loss in enumerate(bar, 1):
         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        if args.metrics and world.rank == 0:
+            with args.metrics.open("a") as log:
+                print(json.dumps({"step": step, "loss": loss}), file=log)
     say(f"validation loss: {validate(model, text.validation, args):.4f} nats per token")
 
     if not args.no_save:

@@ -180,17 +180,24 @@ class Router(nn.Module):
     def _choose(self, logits_TE: Tensor) -> Tensor:
         config = self.config
         if self.expert_bias is None and config.num_groups == 1:
-            return selection.top_k(logits_TE, config.top_k)
+            return self._top_k(logits_TE)
         scores_TE = self._scores(logits_TE)
         if self.expert_bias is not None:
             scores_TE += self.expert_bias
         if config.num_groups == 1:
-            return selection.top_k(scores_TE, config.top_k)
+            return self._top_k(scores_TE)
         if config.batch_invariant:
-            return selection.top_k(self._in_best_groups(scores_TE), config.top_k)
+            return self._top_k(self._in_best_groups(scores_TE))
         return selection.top_k_in_groups(
             scores_TE, config.top_k, config.num_groups, config.top_groups
         )
+
+    def _top_k(self, scores_TE: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
+            if hasattr(kernels, "top_k"):
+                return kernels.top_k(scores_TE, self.config.top_k)
+        return selection.top_k(scores_TE, self.config.top_k)
 
     def _in_best_groups(self, scores_TE: Tensor) -> Tensor:
         """-inf outside the groups that `top_k_in_groups` takes, but for the order of their sums."""
