@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
+from ..comm.tracing import span
 from ..kernels import (
     Int8Rows,
     OuterProduct,
@@ -71,7 +71,7 @@ class ExpertsForward:
         recipe, (gate_up, down, *_) = self._recipe, self._weights
         if not recipe.int8:
             return
-        with record_function("moe_layer: forward weight packing"):
+        with span("forward weight packing"):
             self._weights = self._weights._replace(
                 gate_up=recipe.packed(gate_up, recipe.activation.gated), down=recipe.packed(down)
             )
@@ -82,7 +82,7 @@ class ExpertsForward:
         if recipe.batch_invariant and len(parts) > 1:
             self.pack()
         for routes in parts:
-            with record_function("moe_layer: forward experts"):
+            with span("forward experts"):
                 part, products = self._first_layer(x, probs_TK, routes)
                 if recipe.batch_invariant:
                     kernels.sum_rows(self._outputs(products, routes), routes.slots, None, sums)
@@ -98,7 +98,7 @@ class ExpertsForward:
             return []
         kept, all_places = [], torch.cat([routes.order for routes in parts]).argsort().argsort()
         for routes, places in zip(parts, all_places.split([*map(len, parts)]), strict=True):
-            with record_function("moe_layer: forward experts"):
+            with span("forward experts"):
                 part, products = self._first_layer(x, probs_TK, routes)
                 out.index_copy_(0, places, self._outputs(products, routes))
             kept += [part] * self._keeps
@@ -142,7 +142,7 @@ class ExpertsBackward:
         """Quantises the weights once, where several batches will meet each expert."""
         packed = self._recipe.packed
         if self._recipe.int8_backward and wants_dx:
-            with record_function("moe_layer: backward weight packing"):
+            with span("backward weight packing"):
                 self._gate_up_LHZ, self._down_LIH = map(packed, (self._gate_up_LHZ, self._down_LIH))
 
     def _floating(self, rows: Rows) -> Tensor:
@@ -154,13 +154,13 @@ class ExpertsBackward:
         if not batch.parts:
             return
         recipe = self._recipe
-        with record_function("moe_layer: backward experts"):
+        with span("backward experts"):
             floats = self._floating(dy)
             both = _Gradient(dy if recipe.int8_backward else floats, floats)
             reads_x = self._gradients.wants("gate_up", "gate_up_a", "gate_up_b")
             x = self._floating(batch.x) if reads_x and batch.x is not None else None
         for routes, probs, z in batch.parts:
-            with record_function("moe_layer: backward experts"):
+            with span("backward experts"):
                 if z is None and batch.x is not None:
                     _, z = recipe.first_layer(batch.x, self._weights, routes, probs, keeps_z=True)
                 assert z is not None

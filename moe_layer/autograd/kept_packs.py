@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
+from ..comm.tracing import span
 from ..kernels import Kernels, Matrices, PackedWeights, Stack, Weights
 from ..stamp import Stamp, storage_of, version_of
 
@@ -48,7 +48,7 @@ class Projection:
         first = weights[0]
         key = kernels.description, weights.shape, first.stride(), first.dtype, rotate, gated
         if key not in self._packs:
-            with record_function("moe_layer: weight packing for reuse"):
+            with span("weight packing for reuse"):
                 self._packs[key] = kernels.pack(weights, rotate, gated)
         return self._packs[key]
 

@@ -5,6 +5,7 @@ order, so whatever ran between the two in forward has its backward overlapped in
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -34,8 +35,9 @@ class SplitOperator(Protocol):
         """The gradient of each input."""
 
 
-def without_autocast(tensor: Tensor) -> torch.autocast:
-    return torch.autocast(tensor.device.type, enabled=False)
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 class _Start(torch.autograd.Function):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from torch import Tensor
-from torch.profiler import record_function
 
+from ..comm.tracing import span
 from ..kernels import Matrices, OuterProduct, Stack, stand_in, sum_dtype
 from .recipe import Recipe
 
@@ -55,7 +55,7 @@ class WeightGradients:
     def _flush(self, last: bool) -> None:
         for name, terms in self._terms.items():
             if terms:
-                with record_function("moe_layer: backward weight gradients"):
+                with span("backward weight gradients"):
                     self._multiply(name, terms, *self._destination(name, last))
                 terms.clear()
         self._held_bytes.clear()

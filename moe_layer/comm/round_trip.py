@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.profiler import record_function
 
 from ..kernels import Kernels
 from . import wire
 from .handle import Handle
 from .plan import Wave
+from .tracing import span
 from .transport import Transport
 
 
@@ -62,7 +62,7 @@ class RoundTrip:
         while len(self._returning) > leave:
             wave, handle = self._returning.popleft()
             answers = wire.unpack(handle.wait(), self._answer_fields)
-            with record_function(f"moe_layer: {self._direction} sum of answers"):
+            with span(f"{self._direction} sum of answers"):
                 tokens, slots = self._places(wave)
                 for answer, sums in zip(answers, self.sums, strict=True):
                     self._kernels.sum_rows(answer, slots, None, sums[tokens])

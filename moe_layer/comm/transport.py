@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.profiler import record_function
 
 from . import pairwise
 from .handle import Handle
+from .tracing import span
 
 
 class Transport(Protocol):
@@ -114,7 +114,7 @@ class GroupTransport:
     @contextmanager
     def _during(self, phase: str, action: str) -> Iterator[None]:
         try:
-            with record_function(f"moe_layer: {phase}: {action}"):
+            with span(f"{phase}: {action}"):
                 yield
         except RuntimeError as error:
             raise RuntimeError(

@@ -65,10 +65,11 @@ def _arrays(stack: Stack) -> list[Any]:
 
 
 def _floating(weights: Stack, gated: bool, rotate: bool) -> Any:
-    first = weights[0]
-    transposed = not first.is_contiguous() and first.T.is_contiguous()
+    *_, down, across = (weights[0] if isinstance(weights, Matrices) else weights).stride()
+    transposed = down == 1 and across > 1
     arrays = _arrays(weights.mT if transposed else weights)
-    return _native.Weights(arrays, [], transposed, gated, _rotation(rotate, weights.shape[2]))
+    rotation = _handed(_rotation(rotate, weights.shape[2]))
+    return _native.Weights(arrays, [], transposed, gated, rotation)
 
 
 def _weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:

@@ -99,10 +99,17 @@ class Operand<Int8Product> {
 
   void read_in_place(const Matrix& matrix, Index row) {
     const Word* const words = reinterpret_cast<const Word*>(matrix.at(row));
+    // Any row but the last has more memory after it, which is faster to mask than to leave unread.
+    const bool has_room = (matrix.rows - 1 - row) * matrix.row_bytes >= Index(sizeof(Words));
+    Ints lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     Words total{};
     for (Index step = 0; kPanelByteOffset && step < steps_; step += kLanes) {
-      const Words v = (Words)load(reinterpret_cast<const float*>(words) + step, steps_ - step);
-      total = dot_int8(total, Words{} + 0x01010101, v);
+      const Index left = steps_ - step;
+      prefetch_stream(words + step, sizeof(Words));
+      const Words v =
+          (Words)load(reinterpret_cast<const float*>(words) + step, has_room ? kLanes : left);
+      total = dot_int8(total, (Words)(lanes < int(left)) & 0x01010101, v);
     }
     rows_.data()[row] = {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset,
                          matrix.scales[row]};
