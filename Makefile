@@ -65,7 +65,8 @@ gpu-check:
 npu-check:
 	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real tests/test_ascend_*.py $(TEST_ARGS)
 	$(PYTHON) -m pytest --backend ascend --device npu $(TEST_ARGS) \
-	  $(patsubst %,tests/test_%.py,kernels moe int8_full grouped_matmul permute layer router lora freezing reuse)
+	  $(patsubst %,tests/test_%.py,kernels moe int8_full grouped_matmul permute layer router lora freezing) \
+	  tests/test_reuse.py tests/test_batch_invariant.py
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .

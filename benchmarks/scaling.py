@@ -10,6 +10,7 @@ import torch
 
 from moe_layer import comm
 from moe_layer.functional import moe
+from moe_layer.kernels import Weights
 from moe_layer.kernels.cpu.kernels import CpuKernels, instruction_sets
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -30,7 +31,8 @@ def matmul_against_peak(instruction_set: str, work: Workload, rounds: int) -> No
     tokens, rows = torch.arange(int(offsets[-1])) % len(work.x), kernels.quantize(work.x, True)
     wanted = ReferenceKernels().matmul(rows, weights, offsets, weights.dtype, tokens)
     peak, steps = Peak(kernels), {}
-    for name, form in {"fresh": weights, "packed": kernels.pack(weights, True, False)}.items():
+    forms: dict[str, Weights] = {"fresh": weights, "packed": kernels.pack(weights, True, False)}
+    for name, form in forms.items():
         product = partial(kernels.matmul, rows, form, offsets, weights.dtype, tokens)
         assert torch.equal(product(), wanted), f"{instruction_set}'s product is wrong"
         steps[name] = timed(product)

@@ -12,12 +12,14 @@ from moe_layer.comm.ascend import Shape, limits
 
 SHARED = (
     "kernels moe int8_full grouped_matmul permute merged layer router lora freezing expert_parallel"
+    " batch_invariant reuse"
 )
 LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 
 
 @pytest.mark.parametrize(
-    ("names", "at_least"), [(SHARED, 150), ("ascend_kernels ascend_exchanges", 30)]
+    ("names", "at_least"),
+    [(SHARED, 150), ("ascend_kernels ascend_exchanges ascend_invariance", 30)],
 )
 def test_on_the_emulation(names, at_least):
     files = [f"tests/test_{name}.py" for name in names.split()]

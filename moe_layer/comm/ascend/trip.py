@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from ...kernels import Int8Rows, Kernels, Rows, Weights
 from ...kernels.ascend.kernels import SortedRowKernels
 from ..handle import Handle
+from ..tracing import span
 from .route_plan import RoutePlan
 
 # The vendor does not promise the order of delivered rows, and another order would pair them with
@@ -76,7 +76,7 @@ class RouteTrip(ABC):
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None: ...
 
     def receive(self, wave: int) -> list[Tensor]:
-        with record_function(f"moe_layer: {self._direction} dispatch: wait"):
+        with span(f"{self._direction} dispatch: wait"):
             numbers = self._numbers.wait()[wave]
             rows = self._delivered(wave)
         probs, scales, marks = numbers.tensor_split(
@@ -91,7 +91,7 @@ class RouteTrip(ABC):
         return [*[probs] * self._weighted, rows, *[scales.contiguous()] * self._int8]
 
     def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
-        with record_function(f"moe_layer: {self._direction} combine: start"):
+        with span(f"{self._direction} combine: start"):
             rows = None if self._row_sums is None else answers[0]
             self._returning.append((wave, self._send_back(wave, rows)))
         if self._route_sums is not None:
@@ -103,7 +103,7 @@ class RouteTrip(ABC):
     def collect(self, leave: int = 0) -> None:
         while len(self._returning) > leave:
             wave, handle = self._returning.popleft()
-            with record_function(f"moe_layer: {self._direction} combine: wait"):
+            with span(f"{self._direction} combine: wait"):
                 returned = handle.wait()
             if self._row_sums is not None:
                 self._add(wave, returned, self._row_sums)

@@ -156,7 +156,7 @@ void share(Index count, int threads, Worker worker) {
       &body);
 }
 
-// Each thread makes a worker, and calls its multiply(task, the task that it will take next).
+// Each thread makes a worker, and calls its run(task, the task that it will take next).
 template <class Task, class MakeWorker>
 void share_looking_ahead(const std::vector<Task>& list, int threads, MakeWorker make_worker) {
   // Claiming one task ahead allows its prefetch, but would starve other threads near the end.
@@ -167,7 +167,7 @@ void share_looking_ahead(const std::vector<Task>& list, int threads, MakeWorker 
     for (bool more = tasks.claim(task); more; task = next) {
       const bool looks_ahead = task < last_with_next;
       if (looks_ahead) more = tasks.claim(next);
-      worker.multiply(list[task], looks_ahead && more ? &list[next] : nullptr);
+      worker.run(list[task], looks_ahead && more ? &list[next] : nullptr);
       if (!looks_ahead) more = tasks.claim(next);
     }
     finish_writes_past_cache();

@@ -182,7 +182,7 @@ class GroupedProduct {
         const std::vector<Block> blocks =
             cut(0, groups_.experts, first, last, block_width(last - first));
         for (const Block& block : blocks)
-          worker.multiply(block, &block == &blocks.back() ? nullptr : &block + 1);
+          worker.run(block, &block == &blocks.back() ? nullptr : &block + 1);
       }
     });
   }
@@ -194,7 +194,7 @@ class GroupedProduct {
     Worker(const GroupedProduct& product, const Epilogue& epilogue)
         : product_(product), epilogue_(epilogue), panels_(product.weights_) {}
 
-    void multiply(const Block& whole, const Block* next) {
+    void run(const Block& whole, const Block* next) {
       const GroupedProduct& p = product_;
       const auto row_at = [&](Index row) { return p.operand_.row(p.rows_.source(row)); };
       const Index* offsets = p.groups_.offsets + whole.expert;
@@ -203,9 +203,10 @@ class GroupedProduct {
       const Index rows = offsets[1] - offsets[0];
       const bool cached = std::exchange(expert_, whole.expert) == whole.expert &&
                           rows * p.steps_ * Index(sizeof(Word)) <= kPanelBytesInL2;
-      // Then quantising the next block's rows is left to prefetch them.
-      if (kIsInt8<Product> && p.weights_.matrices && !p.weights_.transposed &&
-          rows < kRowsThatHideArrival)
+      // Rotating rows prefetches them. For 16-bit weights that keeps up, and is the cheaper way.
+      if (const Weights& w = p.weights_;
+          kIsInt8<Product> && w.matrices && !w.transposed && w.rotation &&
+          (w.matrices->item_bytes == 2 || rows < kRowsThatHideArrival))
         next = nullptr;
       for (Index step = 0; step < p.steps_;) {
         const Block block = from_step<Product>(whole, step, p.steps_);

@@ -13,7 +13,7 @@ class Int8OuterProductWorker {
   Int8OuterProductWorker(const OuterProduct* terms, Index num_terms, const float* signs)
       : rows_(terms, num_terms), signs_(signs) {}
 
-  void multiply(const GradientTask& task, const GradientTask* next) {
+  void run(const GradientTask& task, const GradientTask* next) {
     const Matrix& out = task.store.out.matrix;
     rows_.collect(task.expert);
     if (next) rows_.list(*next, kRowsPerScale, next_operands_);

@@ -269,14 +269,34 @@ class WeightPanels {
   ColumnQuantizer columns_{true, kPanelZero};
 };
 
+// One thread's share of a pack that is kept.
+class Packer {
+ public:
+  Packer(const Weights& weights, const Packed& out)
+      : weights_(weights), out_(out), panels_(weights) {}
+
+  void run(const Block& block, const Block* next) {
+    const Index column = block.expert * out_.columns() + block.column;
+    upcoming_.clear();
+    if (next && weights_.transposed) panels_.list(*next, upcoming_);
+    panels_.pack(block, out_.words + column * block.steps, out_.scales + column,
+                 {upcoming_, 1, block.width * block.steps * 4});
+  }
+
+ private:
+  const Weights& weights_;
+  const Packed& out_;
+  WeightPanels<Int8Product> panels_;
+  Chunks upcoming_;
+};
+
 void pack(const Weights& weights, const Packed& out, int threads) {
-  const Index bands = out.columns() / kBand, steps = out.steps();
-  share(weights.experts * bands, threads, [&](Tasks& tasks) {
-    WeightPanels<Int8Product> panels(weights);
-    for (Index task; tasks.claim(task);)
-      panels.pack({task / bands, task % bands * kBand, kBand, 0, steps},
-                  out.words + task * kBand * steps, out.scales + task * kBand);
-  });
+  constexpr Index kWidth = 2 * kBand;
+  std::vector<Block> blocks;
+  for (Index expert = 0; expert < weights.experts; ++expert)
+    for (Index column = 0; column < out.columns(); column += kWidth)
+      blocks.push_back({expert, column, smaller(kWidth, out.columns() - column), 0, out.steps()});
+  share_looking_ahead(blocks, threads, [&] { return Packer(weights, out); });
 }
 
 }  // namespace

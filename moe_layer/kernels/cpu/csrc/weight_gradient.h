@@ -13,7 +13,7 @@ class OuterProductWorker {
  public:
   OuterProductWorker(const OuterProduct* terms, Index num_terms) : rows_(terms, num_terms) {}
 
-  void multiply(const GradientTask& task, const GradientTask* next_task) {
+  void run(const GradientTask& task, const GradientTask* next_task) {
     const StoreRows& store = task.store;
     rows_.collect(task.expert);
     const Index depth = rows_.depth(), steps = divide_up(depth, Product::kPerWord);
