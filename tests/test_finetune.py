@@ -1,5 +1,6 @@
 """examples/finetune.py, run as a program on a tiny Granite."""
 
+import json
 import re
 
 import pytest
@@ -62,7 +63,11 @@ def test_adapters_on_two_ranks_learn_and_plain_transformers_loads_the_result(fol
 
 def test_full_training_of_the_last_layer_is_the_same_on_one_and_two_ranks(folder, tmp_path):
     options = "--method", "full", "--layers", 1, "--steps", 5, "--lr", 0.01, "--precision", "float"
-    alone = losses(finetune(PYTHON, folder, *options, "--out", tmp_path))
+    metrics = tmp_path / "new" / "metrics.jsonl"
+    alone = losses(finetune(PYTHON, folder, *options, "--out", tmp_path, "--metrics", metrics))
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    assert [each["step"] for each in steps] == [1, 2, 3, 4, 5]
+    assert steps[0]["loss"] == pytest.approx(alone[0], rel=0.05)
     assert alone[1] < alone[0]
     assert losses(finetune(torchrun(2), folder, *options, "--no-save")) == pytest.approx(
         alone, rel=1e-3

@@ -17,7 +17,8 @@ from ..matrices import PackedWeights, Stack, Weights
 from ..protocol import OuterProduct, Rows
 from ..reference import rows_by_expert
 from ..routes import Routes
-from .kernels import CpuKernels, finished_product
+from .arguments import finished_product
+from .kernels import CpuKernels
 
 _TILE_ROWS = 16
 # Routers, biases and adapters are thinner, and keep the native kernels' fixed order of sums.

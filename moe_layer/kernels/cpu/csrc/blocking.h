@@ -5,9 +5,8 @@
 // of threads or on the block sizes.
 #pragma once
 
-#include <optional>
-
 #include "direct.h"
+#include "sweep.h"
 
 namespace moe {
 namespace {
@@ -17,120 +16,11 @@ constexpr Index kFloatBlockSteps = 256;
 // The widest vectors come with the largest caches.
 constexpr Index kInt8BlockBytes = (kLanes < 16 ? 64 : 128) << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
-constexpr Index kRowsOfSumsInL2 = 512;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
 // A sweep of fewer rows is over before the next block can arrive from memory.
 constexpr Index kRowsThatHideArrival = 32;
 constexpr Index kMinDirectDepth = 256;
-
-// An epilogue consumes finished sums, while they are in L1:
-//   void operator()(const Block&, Index first_row, Scratch)   may overwrite a few rows' sums
-//   void list(const Block&, Index first_row, Index rows, Chunks&)   names the memory that it will
-//   touch
-
-// The epilogue that writes sums to a matrix, or adds them to it.
-struct StoreRows {
-  Indexed out;
-  bool accumulate;
-  bool bypasses_cache = false;
-
-  Index count(const Block& block) const {
-    return smaller(block.width, out.matrix.columns - block.column);
-  }
-  // How tiles can do this work from their registers, if they can.
-  std::optional<Sink> sink(const Block& block) const {
-    const Matrix& matrix = out.matrix;
-    const bool is_f32 = matrix.dtype == Dtype::f32;
-    if (count(block) < block.width || (!is_f32 && (accumulate || matrix.dtype == Dtype::f16)))
-      return {};
-    if (accumulate) return Sink::added_to_f32;
-    const auto places = reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.row_bytes;
-    if (kWritesPastCache && bypasses_cache && places % 64 == 0)
-      return is_f32 ? Sink::f32_past_cache : Sink::bf16_past_cache;
-    return is_f32 ? Sink::f32 : Sink::bf16;
-  }
-  void list(const Block& block, Index first_row, Index rows, Chunks& chunks) const {
-    for (Index row = first_row; row < first_row + rows; ++row)
-      chunks.add(out.matrix, out.source(row), 1, block.column, count(block));
-  }
-  void operator()(const Block& block, Index first_row, Scratch sums) const {
-    for (Index r = 0; r < sums.rows; ++r)
-      (accumulate ? add_to_rows : store_rows)(out.matrix, out.source(first_row + r), block.column,
-                                              count(block), {sums.at(r)});
-  }
-};
-
-// One thread's sweeps.
-template <class Product>
-class Sweeper {
- public:
-  Chunks upcoming;  // prefetched, evenly, during the next sweep
-
-  // Multiplies rows [first, last) by a block. The sweep that reaches `total_steps` calls the
-  // epilogue; earlier ones leave partial sums here. Rows that are not `cached` are prefetched.
-  template <class RowAt, class Epilogue>
-  void sweep(RowAt row_at, Index first, Index last, const Block& block, const Panels& panels,
-             Index total_steps, const Epilogue& epilogue, bool cached) {
-    constexpr Index kRows = Product::kTileRows;
-    const bool finishes = block.first_step + block.steps == total_steps;
-    const bool at_once = block.steps == total_steps;
-    float* const sums = sums_.reserve((at_once ? kRows : last - first) * block.width);
-    const Index share = divide_up(upcoming.size(), divide_up(last - first, kRows));
-    const Index turns = block.steps / kStepsPerTurn<Product>;
-    constexpr bool kStores = std::is_same_v<Epilogue, StoreRows>;
-    std::optional<Sink> sink;
-    if constexpr (kStores) sink = finishes ? epilogue.sink(block) : sink;
-    const bool lists = finishes && sink != Sink::f32_past_cache && sink != Sink::bf16_past_cache;
-
-    for (Index row = first; row < last; row += kRows) {
-      const Index count = smaller(kRows, last - row);
-      typename Product::Row rows[kRows];
-      for (Index r = 0; r < count; ++r) rows[r] = row_at(row + r);
-
-      chunks_.clear();
-      const Index after_next = smaller(last, row + 2 * kRows);
-      if (const Index listed = row == first ? row : row + kRows; lists && listed < after_next)
-        epilogue.list(block, listed, after_next - listed, chunks_);
-      for (Index next = row + kRows; !cached && next < after_next; ++next)
-        chunks_.add(row_at(next).words + block.first_step,
-                    turns * kWordsPerTurn<Product> * sizeof(Word));
-      if (!at_once && last - first > kRowsOfSumsInL2 && row + kRows < last)
-        chunks_.add(sums + (row + kRows - first) * block.width,
-                    kRows * block.width * sizeof(float));
-      chunks_.take(upcoming, share);
-      const Index all_turns = turns * (block.width / kPanelWidth);
-      Prefetches prefetches{chunks_.begin(), chunks_.end(),
-                            larger(1, all_turns / larger(1, chunks_.size()))};
-
-      float* const out = at_once ? sums : sums + (row - first) * block.width;
-      char* out_rows[kRows];
-      for (Index r = 0; r < count; ++r) {
-        out_rows[r] = reinterpret_cast<char*>(out + r * block.width);
-        if constexpr (kStores)
-          out_rows[r] = sink ? epilogue.out.at(row + r, block.column) : out_rows[r];
-      }
-      for (Index column = 0; column < block.width; column += kPanelWidth) {
-        const Tile tile{panels.words + column * block.steps,
-                        kIsInt8<Product> ? panels.scales + column : nullptr,
-                        block.first_step,
-                        block.steps,
-                        out + column,
-                        block.width,
-                        out_rows,
-                        column,
-                        sink.value_or(Sink::f32)};
-        multiply_rows<Product>(rows, count, tile, prefetches);
-      }
-      if (finishes && !sink) epilogue(block, row, {out, count, block.width});
-    }
-    upcoming.clear();
-  }
-
- private:
-  Chunks chunks_;
-  Buffer<float> sums_;
-};
 
 // Floats are summed a range of steps at a time. A quantised row's scale needs all of it.
 template <class Product>

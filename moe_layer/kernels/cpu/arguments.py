@@ -1,0 +1,102 @@
+"""Tensors and weights in the forms that the native module takes."""
+
+import importlib
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ..activation import Activation
+from ..int8 import Int8Rows, rotation_factors
+from ..matrices import Matrices, PackedWeights, Stack, Weights
+from ..protocol import OuterProduct, Rows
+
+native = importlib.import_module(f"{__package__}._native")
+
+
+def handed(argument: Any) -> Any:
+    """Tensors become capsules, which take a tenth of the time to hand over."""
+    if isinstance(argument, Tensor):
+        return to_dlpack(argument)
+    return type(argument)(map(handed, argument)) if type(argument) in (tuple, list) else argument
+
+
+def call(kernel: Callable[..., None], *arguments: Any) -> None:
+    kernel(*map(handed, arguments), torch.get_num_threads())
+
+
+def as_optional(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Rows may lie any distance apart, as long as each is contiguous and none overlap."""
+    spaced = tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
+    return tensor if spaced else tensor.contiguous()
+
+
+def as_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
+    if isinstance(rows, Int8Rows):
+        return as_matrix(rows.values), rows.scales.contiguous()
+    return as_matrix(rows), None
+
+
+def as_rotation(rotate: bool, depth: int) -> Tensor | None:
+    return rotation_factors(depth, torch.device("cpu")) if rotate else None
+
+
+def as_arrays(stack: Stack) -> list[Any]:
+    return [to_dlpack(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
+
+
+def as_floating(weights: Stack, gated: bool, rotate: bool) -> Any:
+    *_, down, across = (weights[0] if isinstance(weights, Matrices) else weights).stride()
+    transposed = down == 1 and across > 1
+    arrays = as_arrays(weights.mT if transposed else weights)
+    rotation = handed(as_rotation(rotate, weights.shape[2]))
+    return native.Weights(arrays, [], transposed, gated, rotation)
+
+
+def as_weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
+    if isinstance(weights, PackedWeights):
+        return as_packed(weights)
+    return as_floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
+
+
+def finished_product(product_RN: Tensor, weights: Weights, gated: bool) -> Any:
+    """Stands for weights whose product with the rows is known, so that only the epilogue runs."""
+    return native.Weights(to_dlpack(product_RN), len(weights), weights.shape[2], gated)
+
+
+_native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()
+
+
+def as_packed(pack: PackedWeights) -> Any:
+    if (known := _native_packs.get(pack)) is None:
+        outputs, depth = pack.shape[:0:-1] if pack.transposed else pack.shape[1:]
+        rotations = (as_rotation(pack.rotated, size) for size in (depth, pack.shape[2]))
+        storage = handed((pack.values, pack.scales))
+        known = native.Weights(*storage, outputs, depth, pack.transposed, pack.gated, *rotations)
+        _native_packs[pack] = known
+    return known
+
+
+def as_term(term: OuterProduct) -> tuple[Tensor | None, ...]:
+    left, right, offsets, left_gather, right_gather = term
+    return as_matrix(left), left_gather, as_matrix(right), right_gather, offsets
+
+
+def as_results(out_LND: Stack) -> list[Tensor]:
+    return list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
+
+
+@lru_cache(maxsize=64)
+def as_activation(activation: Activation) -> Any:
+    clamp = math.inf if activation.clamp is None else activation.clamp
+    curve = native.Function[activation.curve]
+    return native.Activation(curve, activation.gated, clamp, activation.offset)
