@@ -173,6 +173,8 @@ def estimate(
         packed, plain = (reading, reading / 4), (own_start, reading)
         early, again = packed if sizes.int8 else plain
         early_back, again_back = packed if sizes.int8_backward else plain
+        if sizes.int8_backward and own:
+            early_back += again_back + wave
         passes = (
             (
                 early + forward * own * EARLY_SHARE,
