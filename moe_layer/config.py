@@ -5,7 +5,7 @@ from typing import Literal
 
 from . import checks
 from .comm.schedules import Strategy
-from .functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options
+from .functional._options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
 from .functional._special_experts import ExpertCounts
 from .kernels import Activation, ActivationName, Backend, Precision
 
@@ -103,17 +103,8 @@ class MoEConfig:
             checks.number("capacity_factor", self.capacity_factor)
         if self.bias_update_rate is not None:
             checks.number("bias_update_rate", self.bias_update_rate, zero_allowed=True)
-        check_options(
-            self.precision,
-            self.strategy,
-            self.backend,
-            self.activation,
-            self.clamp,
-            self.rotate,
-            self.recompute,
-            self.workspace_bytes,
-            self.batch_invariant,
-        )
+        checked_activation(self.activation, self.clamp)
+        options_of(self).check()
 
 
 def expert_counts(config: MoEConfig) -> ExpertCounts:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from . import checks
 from .autograd.weights import ExpertWeights
 from .comm.transport import GroupTransport
-from .functional._moe import Options
+from .functional._options import Options
 from .pieces import is_dtensor
 
 # What `freeze` and `add_lora` put on a module.

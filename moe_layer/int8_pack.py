@@ -115,8 +115,7 @@ class Int8Pack(nn.Module):
             return None
         kernels = select(holder.options.backend, x.device, x.dtype)
         with suppress(TypeError, ValueError, BufferError):
-            if hasattr(kernels, "infer"):
-                return kernels.infer(x, expert_ids, probs, packs, holder.options.activation)
+            return kernels.infer(x, expert_ids, probs, packs, holder.options.activation)
         return None
 
     def _frozen_weights(self, holder: Holder) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -65,25 +66,34 @@ class MoELayer(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x is [..., H]. Where `mask` [...] is False, a token is padding: it is never read, counts
         nowhere, and gives zeros."""
-        counts = expert_counts(self.config)
         with sharing_faults(self._transport):
             x_TH, mask_T = self._as_tokens(x, mask)
             expert_ids, probs = self.router(x_TH, mask_T)
 
-        def unrouted() -> Tensor:
+        # Dispatch, both matmuls and combine. What needs no other rank runs while answers travel.
+        routed_ids = expert_counts(self.config).routed_ids(expert_ids)
+        meanwhile = self._work_at_home(x_TH, mask_T, expert_ids, probs)
+        y_TH = self.experts(x_TH, routed_ids, probs, meanwhile)
+
+        # No view, as with a linear layer: FSDP's hook would not survive a write to one.
+        return torch.ops.aten._unsafe_view(y_TH, x.shape)
+
+    def _work_at_home(
+        self, x_TH: Tensor, mask_T: Tensor | None, expert_ids: Tensor, probs: Tensor
+    ) -> Callable[[], Tensor] | None:
+        """Gives the sum of the shared, copy and constant experts, if there are any."""
+        counts = expert_counts(self.config)
+        has_special = counts.copy > 0 or counts.constant > 0
+
+        def work() -> Tensor:
             terms = [] if self.shared_expert is None else [self.shared_expert(x_TH, mask_T)]
-            if counts.copy or counts.constant:
+            if has_special:
                 constants = None if self.constant_experts is None else self.constant_experts()
                 invariant = self.config.batch_invariant
                 terms.append(counts.special_output(x_TH, expert_ids, probs, constants, invariant))
             return sum(terms[1:], terms[0])
 
-        has_unrouted = self.shared_expert is not None or counts.copy or counts.constant
-        y_TH = self.experts(
-            x_TH, counts.routed_ids(expert_ids), probs, unrouted if has_unrouted else None
-        )
-        # No view, as with a linear layer: FSDP's hook would not survive a write to one.
-        return torch.ops.aten._unsafe_view(y_TH, x.shape)
+        return work if has_special or self.shared_expert is not None else None
 
     def _as_tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check = checks.Tensors(hidden_size=self.config.hidden_size)
@@ -99,12 +109,12 @@ class MoELayer(nn.Module):
 
     def load_statistics(self, *, reset: bool = False) -> LoadStatistics:
         """The load since the last reset. All ranks of the group call this together."""
-        own = self.router._load
+        own = self.router._counters.load
         total = self._transport.sum_(
             own.to(self.router.weight.device, copy=True), "load statistics"
         )
         if reset:
-            self.router._load = torch.zeros_like(own)
+            own.zero_()
         per_rank = total[: self.config.num_experts].view(self._transport.size, -1).sum(1)
         return LoadStatistics(total[:-1], per_rank, int(total[-1]))
 

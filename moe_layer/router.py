@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
-from . import selection
 from .autograd import invariant, operators
 from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
+from .counters import Counters, is_recomputing
 from .initialization import draw_seed, fill_like_linear_
-from .kernels import select, sum_dtype
-from .kernels.invariant import add_up
+from .kernels import select, selection, sum_dtype
 from .pieces import overwriting, piece_of
 from .replay import replayed
 
@@ -31,11 +29,7 @@ class Routing(NamedTuple):
 
 
 class Router(nn.Module):
-    """`balance_loss` and `z_loss` hold the last training batch's values, before their coefficients.
-
-    Counters are plain attributes, so that no wrapper casts, saves or broadcasts them. They and the
-    loss scale change only in place, since a CUDA graph keeps their addresses.
-    """
+    """`balance_loss` and `z_loss` are of the last training batch, before their coefficients."""
 
     expert_bias: Tensor | None
 
@@ -62,50 +56,9 @@ class Router(nn.Module):
         self.register_buffer("expert_bias", None if config.bias_update_rate is None else bias)
         self.balance_loss: Tensor | None = None
         self.z_loss: Tensor | None = None
-        with torch.inference_mode(False):
-            self._scale = torch.ones((), dtype=torch.float32, device="cpu")
-            self._demand_counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
-            self._load_counts = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
-        self._follow(self.weight.device)
+        self._counters = Counters(experts)
+        self._counters.follow(self.weight.device)
         self.reset_parameters()
-
-    def _follow(self, device: torch.device) -> None:
-        """Moves the counters and the loss scale, unless that would lose their values."""
-        if device != self._scale.device and device.type != "meta":
-            with torch.inference_mode(False):
-                self._scale = self._scale.to(device)
-                self._demand_counts = self._demand_counts.to(device)
-                self._load_counts = self._load_counts.to(device)
-
-    @property
-    def _demand(self) -> Tensor:
-        """Routes per expert since the bias last moved."""
-        return self._demand_counts
-
-    @_demand.setter
-    def _demand(self, counts: Tensor) -> None:
-        self._demand_counts.copy_(counts)
-
-    @property
-    def _load(self) -> Tensor:
-        """Routes per expert since the statistics were reset, followed by the number dropped."""
-        return self._load_counts
-
-    @_load.setter
-    def _load(self, counts: Tensor) -> None:
-        self._load_counts.copy_(counts)
-
-    @property
-    def _loss_scale(self) -> float | Tensor:
-        return self._scale
-
-    @_loss_scale.setter
-    def _loss_scale(self, scale: float | Tensor) -> None:
-        """In place and unseen by autograd, since graphs that await backward hold the tensor."""
-        if isinstance(scale, Tensor):
-            self._scale.data.copy_(scale.reshape(()))
-        else:
-            self._scale.data.fill_(scale)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -121,7 +74,7 @@ class Router(nn.Module):
         moved = self.expert_bias
         if bias is not None and moved is not None and moved.dtype != torch.float32:
             self.expert_bias = bias.to(moved.device, torch.float32)
-        self._follow(self.weight.device)
+        self._counters.follow(self.weight.device)
         return self
 
     def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
@@ -139,12 +92,8 @@ class Router(nn.Module):
             late_TK &= ids_TK < config.num_experts
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
-        load = _counted_once(torch.cat([counts_E, dropped]))
-        self._follow(load.device)
-        self._load_counts.add_(load)
+        self._counters.add(counts_E, dropped, self.training and self.expert_bias is not None)
         if self.training:
-            if self.expert_bias is not None:
-                self._demand_counts.add_(load[:-1])
             probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T)
         return Routing(ids_TK, probs_TK)
 
@@ -186,27 +135,15 @@ class Router(nn.Module):
             scores_TE += self.expert_bias
         if config.num_groups == 1:
             return self._top_k(scores_TE)
-        if config.batch_invariant:
-            return self._top_k(self._in_best_groups(scores_TE))
         return selection.top_k_in_groups(
             scores_TE, config.top_k, config.num_groups, config.top_groups
         )
 
     def _top_k(self, scores_TE: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
-            kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
-            if hasattr(kernels, "top_k"):
-                return kernels.top_k(scores_TE, self.config.top_k)
-        return selection.top_k(scores_TE, self.config.top_k)
-
-    def _in_best_groups(self, scores_TE: Tensor) -> Tensor:
-        """-inf outside the groups that `top_k_in_groups` takes, but for the order of their sums."""
-        config = self.config
-        grouped = scores_TE.unflatten(1, (config.num_groups, -1))
-        best = grouped.topk(max(1, config.top_k // config.top_groups), dim=2).values
-        groups = selection.top_k(add_up(best)[..., 0], config.top_groups)
-        taken = groups[:, None] == torch.arange(config.num_groups, device=groups.device)[:, None]
-        return grouped.where(taken.any(2, keepdim=True), -torch.inf).flatten(1)
+        if torch.compiler.is_compiling():
+            return selection.top_k(scores_TE, self.config.top_k)
+        kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
+        return kernels.top_k(scores_TE, self.config.top_k)
 
     def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
         if self.config.renormalize:
@@ -227,7 +164,7 @@ class Router(nn.Module):
         config = self.config
         if not (config.balance_loss_coeff or config.z_loss_coeff):
             return probs_TK
-        log = torch.compiler.is_compiling() or not _recomputing()
+        log = torch.compiler.is_compiling() or not is_recomputing()
         real_TE = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
         tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
         loss = logits_TE.new_zeros(())
@@ -240,26 +177,4 @@ class Router(nn.Module):
             z = (logits_TE.logsumexp(1, keepdim=True).square() * real_TE).sum() / tokens
             loss = loss + config.z_loss_coeff * z
             self.z_loss = z.detach() if log else self.z_loss
-        return WithLoss.apply(probs_TK, loss, self._scale)
-
-
-def _recomputing() -> bool:
-    """A checkpoint's second pass runs inside backward."""
-    return ModuleTracker().is_bw
-
-
-def _counted_once(counts: Tensor) -> Tensor:
-    """Zeros in a checkpoint's second pass. Compiled code asks each time that it runs."""
-    return (_zero_if_recomputing_op if torch.compiler.is_compiling() else _zero_if_recomputing)(
-        counts
-    )
-
-
-def _zero_if_recomputing(counts: Tensor) -> Tensor:
-    return torch.zeros_like(counts) if _recomputing() else counts.clone()
-
-
-_zero_if_recomputing_op = torch.library.custom_op(
-    "moe_layer::zero_if_recomputing", _zero_if_recomputing, mutates_args=()
-)
-_zero_if_recomputing_op.register_fake(torch.empty_like)
+        return WithLoss.apply(probs_TK, loss, self._counters.loss_scale)

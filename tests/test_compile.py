@@ -79,7 +79,7 @@ def test_one_graph_matches_eager_as_routing_changes(options, compiler):
         assert_within(got, wanted, FP32_LIMIT)
     assert counter.frame_count == 1
     assert torch.equal(twin.load_statistics().per_expert, layer.load_statistics().per_expert)
-    assert torch.equal(twin.router._demand, layer.router._demand)
+    assert torch.equal(twin.router._counters.demand, layer.router._counters.demand)
 
 
 def test_the_number_of_tokens_can_be_dynamic():

@@ -7,8 +7,16 @@ from hypothesis import strategies as st
 from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within, error
 
-from moe_layer import selection
-from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
+from moe_layer.kernels import (
+    Activation,
+    Int8Rows,
+    Matrices,
+    OuterProduct,
+    Routes,
+    int8,
+    select,
+    selection,
+)
 from moe_layer.kernels.reference import ReferenceKernels
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

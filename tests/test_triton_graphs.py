@@ -44,7 +44,7 @@ def test_a_replayed_step_follows_new_tokens_and_keeps_counting(backend, case, mo
 
     monkeypatch.undo()
     layer.load_statistics(reset=True)
-    layer.router._demand = torch.zeros_like(layer.router._demand)
+    layer.router._counters.demand.zero_()
     for scale in (3.0, 0.5):
         x.normal_()
         mask.copy_(torch.rand(12) < 0.6)
@@ -52,9 +52,9 @@ def test_a_replayed_step_follows_new_tokens_and_keeps_counting(backend, case, mo
             training.set_loss_scale(each, scale)
         replay()
         assert_within(got, results(eager, x, dy, mask), 1e-5 if case == "compiled" else 0)
-    assert eager.router._load.any()
-    assert torch.equal(layer.router._load, eager.router._load)
-    assert torch.equal(layer.router._demand, eager.router._demand)
+    assert eager.router._counters.load.any()
+    assert torch.equal(layer.router._counters.load, eager.router._counters.load)
+    assert torch.equal(layer.router._counters.demand, eager.router._counters.demand)
 
 
 def test_the_compiled_matmul_replays_with_other_counts(backend):

@@ -52,11 +52,8 @@ class Call:
         """The routes to this rank's experts."""
         first, kernels = self.transport.rank * local_experts, self.recipe.kernels
         local_ids = expert_ids - first if first else expert_ids
-        if hasattr(kernels, "sort_routes"):
-            return kernels.sort_routes(local_ids, local_experts)
         # Across ranks most slots are for other ranks' experts, and the host reads counts anyway.
-        spare = self.transport.size == 1 and kernels.takes_spare_rows
-        return Routes.sort(local_ids, local_experts, spare)
+        return kernels.sort_routes(local_ids, local_experts, spare=self.transport.size == 1)
 
     def parts_alone(self, expert_ids: Tensor, local_experts: int) -> list[Routes]:
         """A lone rank's routes. A sum in k order needs all of a token's routes in one part."""

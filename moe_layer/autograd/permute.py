@@ -56,9 +56,8 @@ class Unpermute(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             # Unused slots all point at one more row, which is cut off.
             places = torch.arange(slots.numel(), device=slots.device)
-            order = slots.new_full((ctx.height + 1,), -1).index_put_((slots.flatten(),), places)[
-                :-1
-            ]
+            order = slots.new_full((ctx.height + 1,), -1)
+            order = order.index_put_((slots.flatten(),), places)[:-1]
             tokens = order.div(slots.shape[1], rounding_mode="floor")
             weights = None if probs is None or not len(dy) else probs.flatten()[order, None]
             drows = _sum(ctx.kernels, dy, tokens[:, None], weights)

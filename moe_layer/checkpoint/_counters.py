@@ -11,33 +11,33 @@ from ._errors import CheckpointError, Ranks, check_shape
 from ._model import ModelState
 
 
-class Counters:
+class StoredCounters:
     def __init__(self, model: ModelState, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._places = {
-            f"counters/{name}/{counter}": (router, f"_{counter}")
+        self._counters = {
+            f"counters/{name}/{counter}": getattr(router._counters, counter)
             for name, router in model.modules(Router).items()
             for counter in ("demand", "load")
         }
 
     def to_store(self) -> dict[str, Piece]:
-        rows = {name: getattr(*place)[None] for name, place in self._places.items()}
+        rows = {name: counter[None] for name, counter in self._counters.items()}
         rank, size = self._ranks.rank, self._ranks.size
         return {name: Piece(row, (size, row.shape[1]), (rank, 0)) for name, row in rows.items()}
 
     def to_fill(self, index: Mapping[str, Any]) -> dict[str, Piece]:
         """The ranks share out the stored rows, so that the sum over all ranks stays the same."""
         pieces = {}
-        for name, place in self._places.items():
+        for name, counter in self._counters.items():
             if name not in index:
                 raise CheckpointError(f"it lacks {name}")
             rows, width = index[name]["shape"]
-            check_shape(name, [width], getattr(*place).shape)
+            check_shape(name, [width], counter.shape)
             first, last = ((self._ranks.rank + i) * rows // self._ranks.size for i in (0, 1))
             own = torch.empty(last - first, width, dtype=torch.int64, device="cpu")
             pieces[name] = Piece(own, (rows, width), (first, 0))
         return pieces
 
     def load(self, pieces: Mapping[str, Piece]) -> None:
-        for name, place in self._places.items():
-            setattr(*place, pieces[name].local.sum(0))
+        for name, counter in self._counters.items():
+            counter.copy_(pieces[name].local.sum(0))

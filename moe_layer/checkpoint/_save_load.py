@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..pieces import Piece
 from . import _folder, _values
-from ._counters import Counters
+from ._counters import StoredCounters
 from ._errors import CheckpointError, Ranks, check_names, check_shape, listed
 from ._folder import INDEX, TORCH_METADATA, VALUES, Manifest
 from ._model import ModelState, blank_like
@@ -39,7 +39,7 @@ def save(
     with ranks.together():
         path, state = Path(path), ModelState(model)
         pieces = {_MODEL + name: state.piece(name, t) for name, t in state.tensors.items()}
-        pieces |= Counters(state, ranks).to_store()
+        pieces |= StoredCounters(state, ranks).to_store()
         records = []
         summary: dict[str, str] = {}
         for each in _optimizer_states(optimizer, state):
@@ -116,7 +116,7 @@ def load(
         pieces = {_MODEL + name: state.piece(name, tensor) for name, tensor in tensors.items()}
         for name, piece in pieces.items():
             check_shape(name.removeprefix(_MODEL), index[name]["shape"], piece.shape)
-        counters = Counters(state, ranks)
+        counters = StoredCounters(state, ranks)
         pieces |= counters.to_fill(index)
 
         optimizers, records, state_dicts = (

@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,36 +14,8 @@ from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport, Transport
 from ..eager import eager_only
-from ..kernels import (
-    Activation,
-    ActivationName,
-    Backend,
-    Kernels,
-    Precision,
-    select,
-    stand_in,
-    sum_dtype,
-)
-from ..kernels.invariant_ascend import invariant_form
-
-DEFAULT_WORKSPACE_BYTES = 4 << 30
-
-
-class Options(NamedTuple):
-    """Those of `moe`, already checked."""
-
-    precision: Precision
-    strategy: Strategy
-    backend: Backend
-    activation: Activation
-    rotate: bool = True
-    recompute: bool = False
-    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
-    batch_invariant: bool = False
-
-    def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
-        kernels = select(self.backend, device, dtype)
-        return invariant_form(kernels) if self.batch_invariant else kernels
+from ..kernels import ActivationName, Backend, Precision, stand_in, sum_dtype
+from ._options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
 
 
 def moe(
@@ -95,11 +66,19 @@ def moe(
         name: begins the messages of errors that involve other ranks.
     """
     transport = GroupTransport(group, name)
-    rest = rotate, recompute, workspace_bytes, batch_invariant
     with sharing_faults(transport):
-        check_options(precision, strategy, backend, activation, clamp, *rest)
-    function = Activation.named(activation, clamp)
-    options = Options(precision, strategy, backend, function, *rest)
+        function = checked_activation(activation, clamp)
+        options = Options(
+            precision,
+            strategy,
+            backend,
+            function,
+            rotate,
+            recompute,
+            workspace_bytes,
+            batch_invariant,
+        )
+        options.check()
     weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
     return run_experts(transport, options, x, expert_ids, probs, weights, shared)
 
@@ -187,27 +166,6 @@ def _shared_term(
     term = shared()
     checks.Tensors(**sizes)("the result of shared", term, "tokens hidden_size")
     return invariant.cast(term.to(dtype), term) if opaque else term.to(dtype)
-
-
-def check_options(
-    precision: Precision,
-    strategy: Strategy,
-    backend: Backend,
-    activation: ActivationName,
-    clamp: float | None,
-    rotate: bool,
-    recompute: bool,
-    workspace_bytes: int,
-    batch_invariant: bool,
-) -> None:
-    checks.matmul_options(precision, backend, rotate)
-    checks.choice("strategy", strategy, Strategy)
-    checks.choice("activation", activation, ActivationName)
-    if clamp is not None:
-        checks.number("clamp", clamp)
-    checks.flag("recompute", recompute)
-    checks.integer("workspace_bytes", workspace_bytes)
-    checks.batch_invariant(batch_invariant, precision)
 
 
 def _checked(

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from . import selection
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import PackedWeights, Stack, Weights
@@ -37,14 +38,13 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Kernels(Protocol):
-    @property
-    def description(self) -> str:
-        """The back end's name, and its instruction set if it has a choice."""
+    """A back end inherits from this, and so gets the last four methods unless it has better."""
 
-    @property
-    def takes_spare_rows(self) -> bool:
-        """Whether there may be more sorted rows than offsets[-1], so that the host need not know
-        that number. Spare rows are never read. Results have them too, holding anything."""
+    # The back end's name, and its instruction set if it has a choice.
+    description: str
+    # Whether there may be more sorted rows than offsets[-1], so that the host need not know that
+    # number. Spare rows are never read. Results have them too, holding anything.
+    takes_spare_rows: bool
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""
@@ -117,3 +117,25 @@ class Kernels(Protocol):
 
         The reference cuts a column every `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
         """
+
+    def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
+        return selection.top_k(scores_TE, k)
+
+    def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
+        return Routes.sort(expert_ids, num_experts, spare and self.takes_spare_rows)
+
+    def infer(
+        self,
+        x_TH: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        packs: Sequence[PackedWeights],
+        activation: Activation,
+    ) -> Tensor | None:
+        """One rank's whole forward pass in one call, or None if there is no such short way. Its
+        arguments are unchecked: it raises TypeError or ValueError for what it cannot take."""
+        return None
+
+    def invariant_form(self) -> "Kernels":
+        """Kernels whose int8 forward pass gives a row the same bits beside any other rows."""
+        return self

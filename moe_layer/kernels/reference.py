@@ -10,7 +10,7 @@ from . import int8
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import PackedWeights, Stack, Weights, stand_in
-from .protocol import OuterProduct, Rows, sum_dtype
+from .protocol import Kernels, OuterProduct, Rows, sum_dtype
 from .routes import Routes
 
 # Sums of up to this many products of +-127 stay below 2**24, and so are exact in float32.
@@ -72,7 +72,7 @@ def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | Non
     return torch.cat([_multiply(rows, span, weights, expert) for expert, span in spans])
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
     description = "reference"
     takes_spare_rows = False
 

@@ -19,8 +19,8 @@ def update_balancing_bias(
     for router in (module for module in model.modules() if isinstance(module, Router)):
         bias, rate = router.expert_bias, router.config.bias_update_rate
         if bias is not None and rate:
-            demand = router._demand.to(bias.device, copy=True)
-            router._demand = torch.zeros_like(demand)
+            demand = router._counters.demand.to(bias.device, copy=True)
+            router._counters.demand.zero_()
             for transport in grid.transports:
                 transport.sum_(demand, "bias update")
             bias += rate * (demand.sum() - len(demand) * demand).sign()
@@ -31,6 +31,7 @@ def set_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
 
     Give it the factor that the task loss gets: a gradient scaler's, or a micro-batch's weight.
     """
+    checks.module("model", model)
     if isinstance(scale, Tensor):
         if scale.numel() != 1:
             raise ValueError(f"scale must have one element, got shape {list(scale.shape)}")
@@ -39,4 +40,4 @@ def set_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
         checks.number("scale", scale, zero_allowed=True)
     for module in model.modules():
         if isinstance(module, Router):
-            module._loss_scale = scale
+            module._counters.set_loss_scale(scale)

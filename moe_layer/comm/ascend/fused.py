@@ -29,6 +29,7 @@ class Fused:
 
 class _Kernels(SortedRowKernels):
     def __init__(self, first_weights: Weights) -> None:
+        super().__init__()
         self.first_weights = first_weights
         self.arrived: tuple[Tensor, Tensor] | None = None  # rows, and their first product
         self.leaving: list[tuple[Rows, Weights]] = []

@@ -1,6 +1,14 @@
 """moe_layer's experts and expert parallelism in transformers. Importing this registers them."""
 
-from transformers.distributed.expert_parallel import EPImplementationInterface
+try:
+    from transformers.distributed.expert_parallel import EPImplementationInterface
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "transformers":
+        raise
+    raise ImportError(
+        f"{__name__} needs transformers 5.27 or newer, which moe_layer's `transformers` extra "
+        "installs"
+    ) from None
 
 from ... import holder
 from .expert_parallel import DispatchAndCombine

@@ -9,7 +9,8 @@ from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
-from ...functional._moe import DEFAULT_WORKSPACE_BYTES, Options, check_options, run_experts
+from ...functional._moe import run_experts
+from ...functional._options import DEFAULT_WORKSPACE_BYTES, Options
 from ...holder import Holder
 from ...kernels import Activation, Backend, Precision, stand_in
 from ...recognition import curve_of
@@ -37,9 +38,11 @@ def register_experts(
         raise TypeError(f"name must be a string, got {name!r}")
     if name not in _registered and name in ("", "eager", *ExpertsInterface()):
         raise ValueError(f"name must not be empty or another implementation's, got {name!r}")
-    rest = rotate, recompute, workspace_bytes, batch_invariant
-    check_options(precision, strategy, backend, "swiglu", None, *rest)
-    _registered[name] = Options(precision, strategy, backend, _UNFUSED, *rest)
+    options = Options(
+        precision, strategy, backend, _UNFUSED, rotate, recompute, workspace_bytes, batch_invariant
+    )
+    options.check()
+    _registered[name] = options
     ExpertsInterface.register(name, _forward)
 
 
@@ -100,6 +103,5 @@ def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
     rows = x if torch.is_autocast_enabled(x.device.type) else x.to(stand_in(weights.down).dtype)
     if is_unfused:
         return run_unfused(holder, rows, expert_ids, probs, weights).to(x.dtype)
-    return run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights).to(
-        x.dtype
-    )
+    y = run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights)
+    return y.to(x.dtype)

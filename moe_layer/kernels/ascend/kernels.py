@@ -13,7 +13,7 @@ from torch import Tensor
 from ..activation import Activation
 from ..int8 import Int8Rows
 from ..matrices import PackedWeights, Stack, Weights, stand_in, store_sums
-from ..protocol import OuterProduct, Rows
+from ..protocol import Kernels, OuterProduct, Rows
 from ..reference import ReferenceKernels
 from ..routes import Routes
 from . import grouped, permutation, quantization, runtime
@@ -67,12 +67,16 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
     return grouped.int8_matmul(rows, packed, offsets, dtype)
 
 
-class AscendKernels:
+class AscendKernels(Kernels):
     takes_spare_rows = True
 
-    @property
-    def description(self) -> str:
-        return f"ascend ({runtime.chip()})"
+    def __init__(self) -> None:
+        self.description = f"ascend ({runtime.chip()})"
+
+    def invariant_form(self) -> Kernels:
+        from .invariant import InvariantKernels  # which inherits from this class
+
+        return InvariantKernels()
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype == torch.float32 else dtype

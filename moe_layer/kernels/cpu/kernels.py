@@ -10,7 +10,7 @@ from torch.utils.dlpack import to_dlpack
 from ..activation import Activation
 from ..int8 import BLOCK, Int8Rows
 from ..matrices import PackedWeights, Stack, Weights, stand_in
-from ..protocol import OuterProduct, Rows
+from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
 from .arguments import (
     as_activation,
@@ -48,7 +48,7 @@ def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
     return Int8Rows(_empty(rows, width, dtype=torch.int8), scales, rotated)
 
 
-class CpuKernels:
+class CpuKernels(Kernels):
     """For float32, bfloat16 and float16 tensors."""
 
     takes_spare_rows = False
@@ -193,8 +193,7 @@ class CpuKernels:
         packs: Sequence[PackedWeights],
         activation: Activation,
     ) -> Tensor:
-        """One rank's whole forward pass with packed weights. It is not part of the protocol. It
-        raises TypeError or ValueError for ids that are not contiguous int64, and for bad input."""
+        """Takes only ids that are contiguous int64."""
         sums = torch.empty(x_TH.shape, dtype=torch.float32, device="cpu")
         arrays = map(to_dlpack, (x_TH, expert_ids, probs))
         weights = map(as_packed, packs)
@@ -203,13 +202,11 @@ class CpuKernels:
         return sums.to(x_TH.dtype)
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
-        """`selection.top_k` of float32 scores. It is not part of the protocol."""
         ids = _empty(len(scores_TE), k, dtype=torch.int64)
         native.top_k(*handed((as_matrix(scores_TE), ids)))
         return ids
 
-    def sort_routes(self, expert_ids: Tensor, num_experts: int) -> Routes:
-        """`Routes.sort`. It is not part of the protocol."""
+    def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
         order = _empty(expert_ids.numel(), dtype=torch.int64)
         offsets = _empty(num_experts + 1, dtype=torch.int64)
         rows = native.sort_routes(*handed((expert_ids.long().contiguous(), order, offsets)))

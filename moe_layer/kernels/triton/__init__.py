@@ -15,7 +15,7 @@ def why_not(device: torch.device) -> str | None:
     try:
         import triton
     except ImportError as error:
-        return f"triton could not be imported ({error}); install moe_layer[triton]"
+        return f"triton could not be imported ({error}); moe_layer's `triton` extra installs it"
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         return f"it needs triton 3.6 or newer, and found {triton.__version__}"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..activation import Activation
 from ..int8 import Int8Rows
 from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
-from ..protocol import OuterProduct, Rows
+from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
 from . import combine, int8_outer_products, outer_products, products, quantization, tiles
 from .addresses import addressable, dense, dense_or_none, locate
@@ -45,7 +45,7 @@ def _activation(activation: Activation) -> dict[str, Any]:
     }
 
 
-class TritonKernels:
+class TritonKernels(Kernels):
     """For float32, bfloat16 and float16 tensors."""
 
     takes_spare_rows = True

@@ -7,6 +7,8 @@ move the reader of a scattered buffer ahead of the scatter, which loses the rout
 import torch
 from torch import Tensor
 
+from .invariant import add_up
+
 
 def top_k(scores: Tensor, k: int) -> Tensor:
     """[T, k]: the ids of each row's highest scores, best first."""
@@ -23,7 +25,7 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) -> Tensor:
     """Only among the groups whose best k // top_groups scores have the highest sums."""
     grouped = scores.unflatten(1, (num_groups, -1))
-    group_scores = grouped.topk(max(1, k // top_groups), dim=2).values.sum(2)
+    group_scores = add_up(grouped.topk(max(1, k // top_groups), dim=2).values)[..., 0]
     groups = top_k(group_scores, top_groups).sort(dim=1).values
     members = torch.arange(grouped.shape[2], device=scores.device)
     candidates = (groups[..., None] * len(members) + members).flatten(1)

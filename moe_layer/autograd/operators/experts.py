@@ -1,133 +1,22 @@
-"""One rank's kernels as `torch.library` operators, which is how torch.compile sees them.
-
-No shape here depends on the routing. Eager code calls the kernels directly, which costs less.
-A gradient that is not wanted is returned as a tensor without elements.
-"""
+"""`moe` on one rank."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .. import checks
-from ..comm.transport import GroupTransport
-from ..kernels import Activation, Int8Rows, Kernels, PackedWeights, select
-from ..kernels.invariant_ascend import invariant_form
-from .call import Call, plan_call
-from .experts import Batch, ExpertsBackward, Part
-from .grouped_matmul import Product
-from .moe import forward_alone
-from .recipe import Recipe, z_dtype
-from .split import without_autocast
-from .weight_gradients import WeightGradients
-from .weights import ExpertWeights
-
-_MATMUL = (
-    "Tensor rows, Tensor weights, Tensor offsets, str backend, ScalarType dtype, "
-    "str precision, bool rotate"
-)
-
-
-def _rows_to_pass(kernels: Kernels, rows: Tensor, offsets: Tensor) -> int:
-    """Checks the counts. The host reads them only for kernels that take no spare rows."""
-    if kernels.takes_spare_rows:
-        checks.row_counts_on_device(offsets, len(rows))
-        return len(rows)
-    checks.row_counts(offsets.diff().tolist(), len(rows))
-    return int(offsets[-1])
-
-
-def _with_spare_zeros(kernels: Kernels, result: Tensor, offsets: Tensor, height: int) -> Tensor:
-    if kernels.takes_spare_rows:
-        is_spare = torch.arange(len(result), device=result.device) >= offsets[-1]
-        result.masked_fill_(is_spare[:, None], 0)
-    return _padded(result, height)
-
-
-def _padded(rows: Tensor, height: int) -> Tensor:
-    return (F.pad(rows, (0, 0, 0, height - len(rows))) if len(rows) < height else rows).contiguous()
-
-
-@torch.library.custom_op(
-    "moe_layer::grouped_matmul", mutates_args=(), schema=f"({_MATMUL}) -> Tensor"
-)
-def grouped_matmul(
-    rows: Tensor, weights: Tensor, offsets: Tensor, backend: Any, *how: Any
-) -> Tensor:
-    """Rows from offsets[-1] on are never read, and give zeros."""
-    product = Product(select(backend, rows.device, rows.dtype), *how)
-    with without_autocast(rows):
-        operand = product.operand(rows[: _rows_to_pass(product.kernels, rows, offsets)])
-        result = product.kernels.matmul(operand, weights, offsets, product.dtype)
-    return _with_spare_zeros(product.kernels, result, offsets, len(rows))
-
-
-@grouped_matmul.register_fake
-def _(
-    rows: Tensor, weights: Tensor, offsets: Tensor, backend: str, dtype: torch.dtype, *_: Any
-) -> Tensor:
-    return rows.new_empty(rows.shape[0], weights.shape[1], dtype=dtype)
-
-
-@torch.library.custom_op(
-    "moe_layer::grouped_matmul_backward",
-    mutates_args=(),
-    schema=f"(Tensor dy, bool[] wanted, {_MATMUL}) -> (Tensor, Tensor)",
-)
-def grouped_matmul_backward(
-    dy: Tensor,
-    wanted: Sequence[bool],
-    rows: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    backend: Any,
-    *how: Any,
-) -> tuple[Tensor, Tensor]:
-    product = Product(select(backend, rows.device, rows.dtype), *how)
-    live = _rows_to_pass(product.kernels, rows, offsets)
-    dy, drows, dweights = (
-        dy[:live].to(product.backward_dtype(rows.dtype)),
-        *_gradients_like([rows, weights], [False, False]),
-    )
-    with without_autocast(rows):
-        if wanted[0]:
-            drows = product.input_gradient(dy, weights, offsets, rows.dtype)
-            drows = _with_spare_zeros(product.kernels, drows, offsets, len(rows))
-        if wanted[1]:
-            dweights = product.weight_gradient(dy, product.operand(rows[:live]), offsets, weights)
-    return drows, dweights.contiguous()
-
-
-@grouped_matmul_backward.register_fake
-def _(
-    dy: Tensor, wanted: Sequence[bool], rows: Tensor, weights: Tensor, *_: Any
-) -> tuple[Tensor, ...]:
-    return tuple(_gradients_like([rows, weights], wanted))
-
-
-def _gradients_like(inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
-    pairs = zip(inputs, wanted, strict=True)
-    return [t.new_empty(t.shape) if wants else inputs[0].new_empty(0) for t, wants in pairs]
-
-
-def _only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    return [gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=True)]
-
-
-def _keep_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.settings = inputs[3:]
-
-
-def _differentiate_matmul(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad[:2]
-    gradients = grouped_matmul_backward(dy, wanted, *ctx.saved_tensors, *ctx.settings)
-    return *_only(gradients, wanted), None, *[None] * len(ctx.settings)
-
-
-grouped_matmul.register_autograd(_differentiate_matmul, setup_context=_keep_matmul)
+from ... import checks
+from ...comm.transport import GroupTransport
+from ...kernels import Activation, Int8Rows, PackedWeights, select
+from ..call import Call, plan_call
+from ..experts import Batch, ExpertsBackward, Part
+from ..moe import forward_alone
+from ..recipe import Recipe, z_dtype
+from ..split import without_autocast
+from ..weight_gradients import WeightGradients
+from ..weights import ExpertWeights
+from .results import gradients_like, only_wanted, padded
 
 
 class Settings(NamedTuple):
@@ -189,14 +78,11 @@ def run_experts(
 def _prepare(
     x: Tensor, expert_ids: Tensor, probs: Tensor, rest: Sequence[Any]
 ) -> tuple[Call, ExpertWeights]:
-    floats, packs, s = (
-        list(rest[:_WEIGHTS]),
-        rest[_WEIGHTS:][:_PACKS],
-        Settings(*rest[_WEIGHTS + _PACKS :]),
-    )
+    floats, packs = list(rest[:_WEIGHTS]), rest[_WEIGHTS:][:_PACKS]
+    s = Settings(*rest[_WEIGHTS + _PACKS :])
     activation = Activation(s.curve, s.gated, s.clamp, s.offset)
     kernels = select(s.backend, x.device, x.dtype)
-    kernels = invariant_form(kernels) if s.batch_invariant else kernels
+    kernels = kernels.invariant_form() if s.batch_invariant else kernels
     checks.ids_in_range("expert_ids", expert_ids, s.local_experts, kernels.takes_spare_rows)
     if s.layout:
         z_size, hidden_size = activation.projections * s.expert_size, x.shape[1]
@@ -245,7 +131,7 @@ def experts(x: Tensor, expert_ids: Tensor, probs: Tensor, *rest: Any) -> tuple[T
         values, scales = batch.x.values.contiguous(), batch.x.scales
     if len(z):
         pieces = [part.z for part in batch.parts if part.z is not None] or [z[:0]]
-        z = _padded(pieces[0] if len(pieces) == 1 else torch.cat(pieces), len(z))
+        z = padded(pieces[0] if len(pieces) == 1 else torch.cat(pieces), len(z))
     return y, values, scales, z
 
 
@@ -297,7 +183,7 @@ def experts_backward(
 @experts_backward.register_fake
 def _(dy: Tensor, wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
     x, _, probs, *weights = rest[3:][: 3 + _WEIGHTS]
-    return _gradients_like([x, probs, *weights], wanted)
+    return gradients_like([x, probs, *weights], wanted)
 
 
 def _keep_experts(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -313,7 +199,7 @@ def _differentiate_experts(ctx: Any, dy: Tensor, *_: Tensor | None) -> tuple[Ten
     wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2 : 3 + _WEIGHTS]]
     x = dy if x is None else x  # which has the same shape and dtype
     gradients = experts_backward(dy, wanted, values, scales, z, x, *tensors, *ctx.settings)
-    dx, *others = _only(gradients, wanted)
+    dx, *others = only_wanted(gradients, wanted)
     return dx, None, *others, *[None] * (_PACKS + len(ctx.settings))
 
 

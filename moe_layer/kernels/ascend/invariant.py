@@ -9,25 +9,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .ascend import AscendKernels
-from .int8 import Int8Rows
-from .matrices import PackedWeights, Stack, Weights
-from .protocol import Kernels, Rows
-from .reference import ReferenceKernels
-from .routes import Routes
+from ..int8 import Int8Rows
+from ..matrices import PackedWeights, Stack, Weights
+from ..protocol import Rows
+from ..reference import ReferenceKernels
+from ..routes import Routes
+from .kernels import AscendKernels
 
 _PLAIN = ReferenceKernels()
 
 
-def invariant_form(kernels: Kernels) -> Kernels:
-    """The other back ends' int8 kernels treat every row alike as they are."""
-    return _InvariantKernels() if isinstance(kernels, AscendKernels) else kernels
-
-
-class _InvariantKernels(AscendKernels):
-    @property
-    def description(self) -> str:
-        return f"{super().description}, invariant"
+class InvariantKernels(AscendKernels):
+    def __init__(self) -> None:
+        super().__init__()
+        self.description += ", invariant"
 
     def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
         return _PLAIN.quantize(x_TD, rotate)
