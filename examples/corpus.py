@@ -26,7 +26,8 @@ class Corpus(NamedTuple):
 
 
 def read_text(path: Path | None) -> bytes:
-    """A file with a byte-order mark becomes UTF-8, and line ends become "\\n"."""
+    """Line ends become "\\n". A file with a byte-order mark becomes UTF-8, and any other keeps
+    its bytes."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -47,13 +48,13 @@ def read_text(path: Path | None) -> bytes:
 
 
 def load(path: Path | None, window: int) -> Corpus:
-    return split(
-        torch.frombuffer(bytearray(read_text(path)), dtype=torch.uint8), window, f"{path}", "bytes"
-    )
+    data = torch.frombuffer(bytearray(read_text(path)), dtype=torch.uint8)
+    return split(data, window, path, "bytes")
 
 
-def split(data: Tensor, window: int, name: str, unit: str) -> Corpus:
+def split(data: Tensor, window: int, path: Path | None, unit: str) -> Corpus:
     if len(data) < (needed := _VALIDATION_PARTS * window):
+        name = path or "the default text"
         raise ValueError(f"{name} is too short: it has {len(data)} {unit} and needs {needed}")
     cut = len(data) - len(data) // _VALIDATION_PARTS
     return Corpus(data[:cut], data[cut:])

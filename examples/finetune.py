@@ -4,7 +4,6 @@ Start it alone, or with torchrun or mpiexec to share out the experts.
 """
 
 import argparse
-import json
 import math
 import resource
 from collections.abc import Iterator
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import corpus
+import output
+import pretrained_folder
 import torch
 import torch.distributed as dist
 from command_line import positive, positive_number, stop_if_any_failed
@@ -71,18 +72,7 @@ def tokenize(args: argparse.Namespace, tokenizer: Any) -> corpus.Corpus:
     except UnicodeError as error:
         raise ValueError(f"cannot read {args.data}: {error}; save it as UTF-8") from error
     ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    return corpus.split(torch.tensor(ids), args.context + 1, f"{args.data}", "tokens")
-
-
-def check_output(args: argparse.Namespace) -> None:
-    """Before training, so that no run is lost to it."""
-    if args.out.resolve() == Path(args.model).resolve():
-        raise ValueError(f"--out must not be the folder that the model is read from, {args.out}")
-    try:
-        args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / "config.json").touch()
-    except OSError as error:
-        raise ValueError(f"cannot write to {args.out}: {error.strerror}") from error
+    return corpus.split(torch.tensor(ids), args.context + 1, args.data, "tokens")
 
 
 def load_model(args: argparse.Namespace, world: comm.World) -> Any:
@@ -160,11 +150,8 @@ def main() -> None:
         world = comm.init()
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         text = tokenize(args, tokenizer)
-        if not args.no_save and world.rank == 0:
-            check_output(args)
-        if args.metrics and world.rank == 0:
-            args.metrics.parent.mkdir(parents=True, exist_ok=True)
-            args.metrics.write_text("")
+        if not args.no_save and args.out.resolve() == Path(args.model).resolve():
+            raise ValueError(f"--out must not be the folder of --model, {args.out}")
     except (ImportError, OSError, ValueError) as error:
         fault = " ".join(str(error).split())
     stop_if_any_failed(fault)
@@ -175,6 +162,10 @@ def main() -> None:
     except (OSError, ValueError) as error:
         fault = " ".join(str(error).split())
     stop_if_any_failed(fault)
+    if not args.no_save:
+        output.write(args.out, lambda folder: pretrained_folder.check_room(folder, model))
+    if args.metrics:
+        output.log(args.metrics, [], afresh=True)
 
     def say(line: str) -> None:
         if world.rank == 0:
@@ -189,17 +180,14 @@ def main() -> None:
     bar = tqdm(steps, total=args.steps, unit="step", disable=world.rank > 0)
     for step, loss in enumerate(bar, 1):
         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-        if args.metrics and world.rank == 0:
-            with args.metrics.open("a") as log:
-                print(json.dumps({"step": step, "loss": loss}), file=log)
+        if args.metrics:
+            output.log(args.metrics, [{"step": step, "loss": loss}])
     say(f"validation loss: {validate(model, text.validation, args):.4f} nats per token")
 
     if not args.no_save:
         moe_layer.thaw(model)
         moe_layer.merge_lora(model)
-        model.save_pretrained(args.out)
-        if world.rank == 0:
-            tokenizer.save_pretrained(args.out)
+        pretrained_folder.save(args.out, model, tokenizer)
         say(f"wrote {args.out}")
     say(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     dist.destroy_process_group()

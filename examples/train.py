@@ -4,7 +4,6 @@ Start it with torchrun, with mpiexec, or alone.
 """
 
 import argparse
-import json
 import math
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import corpus
 import nvidia_apex
+import output
 import torch
 import torch.distributed as dist
 from byte_model import ByteModel
@@ -216,17 +216,14 @@ def main() -> None:
         )
 
     metrics_path = args.out / "metrics.jsonl"
-    if leads:  # steps after the last checkpoint are taken again
-        metrics_path.write_text("".join(json.dumps(metrics) + "\n" for metrics in run.metrics))
+    output.log(metrics_path, run.metrics, afresh=True)  # later steps than the saved are taken again
     steps = train(model, optimizer, text.training, run, args.steps, world)
     bar = tqdm(steps, total=args.steps, initial=len(run.metrics), unit="step", disable=not leads)
     for metrics in bar:
         bar.set_postfix_str(
             f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,} tokens/s", refresh=False
         )
-        if leads:
-            with metrics_path.open("a") as log:
-                print(json.dumps(metrics), file=log)
+        output.log(metrics_path, [metrics])
         if metrics["step"] % args.save_every == 0 or metrics["step"] == args.steps:
             checkpoint.save(args.out / "checkpoint", model, optimizer, extra=vars(run))
 
@@ -234,10 +231,10 @@ def main() -> None:
     model.eval()
     validation_loss = validate(model, text.validation, world)
     generated = sample(model, text.validation[:CONTEXT], world)
+    losses, plot_path = [metrics["loss"] for metrics in run.metrics], args.out / "training.png"
+    output.write(plot_path, lambda path: plot_run(path, losses, validation_loss, load))
     if leads:
-        losses = [metrics["loss"] for metrics in run.metrics]
-        plot_run(args.out / "training.png", losses, validation_loss, load)
-        print(f"wrote {metrics_path} and {args.out / 'training.png'}")
+        print(f"wrote {metrics_path} and {plot_path}")
         print(f"validation loss: {validation_loss:.4f} nats per byte\nsample:\n{generated}")
     dist.destroy_process_group()
 

@@ -4,7 +4,6 @@ Start it with torchrun, with mpiexec, or alone. Without a GPU it runs on the CPU
 """
 
 import argparse
-import json
 import math
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 import corpus
 import megatron_cpu
 import nvidia_apex
+import output
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -83,8 +83,8 @@ def main() -> None:
     stop_if_any_failed(fault)
 
     leads, metrics_path = world.rank == 0, args.out / "metrics.jsonl"
+    output.log(metrics_path, [], afresh=True)
     if leads:
-        metrics_path.write_text("")
         print(f"{args.layer} MoE layer; {world.size} rank(s) on {world.device.type}", flush=True)
     batches, sequences = torch.Generator().manual_seed(args.seed), SEQUENCES_PER_RANK * world.size
     for step in (bar := tqdm(range(1, args.steps + 1), unit="step", disable=not leads)):
@@ -93,10 +93,8 @@ def main() -> None:
         loss, norm = trainer.step([windows.chunk(world.size)[world.rank]])
         speed = round(sequences * CONTEXT / (time.perf_counter() - started))
         bar.set_postfix_str(f"loss {loss:.3f}, {speed:,} tokens/s", refresh=False)
-        if leads:
-            metrics = {"step": step, "loss": loss, "grad_norm": norm, "tokens_per_second": speed}
-            with metrics_path.open("a") as log:
-                print(json.dumps(metrics), file=log)
+        metrics = {"step": step, "loss": loss, "grad_norm": norm, "tokens_per_second": speed}
+        output.log(metrics_path, [metrics])
 
     validation_loss = trainer.evaluate([corpus.spread_windows(text.validation, 128, CONTEXT + 1)])
     if leads:

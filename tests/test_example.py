@@ -7,11 +7,9 @@ import shutil
 import sys
 from unittest import mock
 
-import pytest
-from support.commands import PYTHON, ROOT, mpiexec, run, torchrun
-
-sys.path.append(str(ROOT / "examples"))
 import corpus
+import pytest
+from support.commands import PYTHON, ROOT, forked, mpiexec, run, torchrun
 
 TRAIN = ROOT / "examples" / "train.py"
 TEXT = "The naïve café's menu\nlists crêpes.\n" * 40
@@ -23,6 +21,7 @@ def train(launcher, out, *arguments):
     return done, metrics, float(re.search(r"validation loss: (\S+)", done.stdout)[1])
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_english_in_200_steps(tmp_path):
     done, metrics, validation_loss = train(torchrun(2), tmp_path, "--steps", 200)
     assert [row["step"] for row in metrics] == list(range(1, 201))
@@ -39,7 +38,7 @@ def test_launcher_layout_and_strategy_leave_the_losses_alone(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     shared = "--steps", 4, "--precision", "float", "--data", tmp_path / "text"
     _, sharded, first = train(mpiexec(2), tmp_path / "a", *shared, "--strategy", "fused")
-    _, replicated, second = train(torchrun(2), tmp_path / "b", *shared, "--ep", 1)
+    _, replicated, second = train(forked(2), tmp_path / "b", *shared, "--ep", 1)
     losses = [[row["loss"] for row in metrics] for metrics in (sharded, replicated)]
     assert [*losses[0], first] == pytest.approx([*losses[1], second], rel=1e-4)
 
@@ -74,9 +73,9 @@ def test_a_resumed_run_continues_as_an_unbroken_one_on_more_ranks(cut_short, tmp
         return [*(row["loss"] for row in metrics), validation_loss]
 
     options, out = cut_short
-    wanted = losses(PYTHON, tmp_path / "unbroken", *options)
+    wanted = losses(forked(), tmp_path / "unbroken", *options)
     # The balance loss is taken over each rank's batch, so it differs a little.
-    on_two = losses(torchrun(2), shutil.copytree(out, tmp_path / "two"), "--resume")
+    on_two = losses(forked(2), shutil.copytree(out, tmp_path / "two"), "--resume")
     assert on_two == pytest.approx(wanted, rel=1e-3)
 
 
@@ -96,7 +95,7 @@ def test_what_cannot_be_resumed_gets_one_line_and_loses_nothing(cut_short, tmp_p
             runpy.run_path(str(TRAIN), run_name="__main__")
         (line,) = capsys.readouterr().err.splitlines()
         assert message in line
-    (line,) = run(*PYTHON, TRAIN, "--resume", "--out", out, status=1).stderr.splitlines()
+    (line,) = run(*forked(), TRAIN, "--resume", "--out", out, status=1).stderr.splitlines()
     assert ".distcp has 5 bytes" in line
     assert (out / "metrics.jsonl").read_text() == metrics
     assert not (tmp_path / "none").exists()
@@ -109,9 +108,16 @@ def test_bad_data_gets_one_line(tmp_path, content, message):
     if content is not None:
         (tmp_path / "text").write_bytes(content)
     arguments = "--data", tmp_path / "text", "--out", tmp_path / "out"
-    (line,) = run(*PYTHON, TRAIN, *arguments, status=1).stderr.splitlines()
+    (line,) = run(*forked(), TRAIN, *arguments, status=1).stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_a_full_disk_is_told_once_and_ends_all(tmp_path):
+    (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+    done = run(*mpiexec(2), TRAIN, "--out", tmp_path, status=1)
+    assert done.stderr.count("metrics.jsonl: No space left on device") == 1
+    assert "Traceback" not in done.stderr
 
 
 def test_a_fault_on_one_rank_is_told_once_and_ends_all(tmp_path):
@@ -125,6 +131,11 @@ def test_a_fault_on_one_rank_is_told_once_and_ends_all(tmp_path):
 def test_encodings_and_line_ends_give_the_same_bytes(tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
     assert corpus.read_text(tmp_path / "text") == TEXT.encode()
+
+
+def test_a_one_byte_encoding_keeps_its_bytes(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "latin-1", newline="\r\n")
+    assert corpus.read_text(tmp_path / "text") == TEXT.encode("latin-1")
 
 
 def test_what_is_not_text_is_refused(tmp_path):

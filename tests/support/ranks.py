@@ -21,7 +21,11 @@ from moe_layer.comm import pairwise
 # Forking from a server that has imported torch saves seconds per process.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch.testing", "torch._dynamo", "pytest", "moe_layer", "megatron.core.models.gpt"]
+    [
+        *("torch.testing", "torch._dynamo", "pytest", "moe_layer", "matplotlib.figure"),
+        *("megatron.core.models.gpt.gpt_layer_specs", "megatron.core.optimizer"),
+        *("transformers.modeling_utils", "transformers.models.auto.modeling_auto"),
+    ]
 )
 
 
@@ -35,7 +39,8 @@ def _main(rank, size, folder, timeout, module, name, arguments):
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
         function = getattr(importlib.import_module(module), name)
         getattr(function, "__wrapped__", function)(**arguments)
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
     except BaseException:
         Path(folder, f"error{rank}").write_text(traceback.format_exc())
         _leave(1)
