@@ -2,6 +2,8 @@
 PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 RANKS ?= 2
+JOBS ?= 2
+FUZZ_SECONDS ?= 600
 BIN := .venv/bin
 NEWEST := build/newest
 TORCH := torch==2.13.0
@@ -15,10 +17,10 @@ WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
   $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: train train-megatron finetune quality test test-megatron-newest lint sanitize clean
+.PHONY: train train-megatron finetune quality test test-slow test-megatron-newest lint sanitize fuzz clean
 .PHONY: gpu-check npu-check test-arm test-native
 .PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
-.PHONY: bench-scaling bench-options
+.PHONY: bench-scaling bench-options bench-memory
 
 train: .venv/examples.installed
 	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
@@ -33,8 +35,14 @@ finetune: .venv/all.installed
 quality: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.quality $(BENCH_ARGS)
 
+# Threads that spun while they waited would take the cores from the other worker.
+PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS)
+
 test: .venv/all.installed $(NPU_WHEEL)
-	$(BIN)/pytest $(TEST_ARGS)
+	$(PYTEST) --dist loadfile -m "not slow" $(TEST_ARGS)
+
+test-slow: .venv/all.installed $(NPU_WHEEL)
+	$(PYTEST) --dist loadfile -m slow $(TEST_ARGS)
 
 # In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
 test-megatron-newest:
@@ -74,12 +82,15 @@ lint: .venv/all.installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CSRC) tests/native/*
 
-# Tests a second copy of the package, whose native code has AddressSanitizer and UBSan built in.
-sanitize: .venv/all.installed
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized \
-	  --config-settings cmake.define.MOE_LAYER_SANITIZE=ON --config-settings install.strip=false .
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized \
+# These two test a second copy of the native code, with AddressSanitizer and UBSan built in.
+SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized
+
+fuzz: build/sanitized.installed
+	$(SANITIZED_PYTEST) tests/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
+
+sanitize: build/sanitized.installed
+	$(SANITIZED_PYTEST) $(TEST_ARGS) \
 	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py \
 	  tests/test_int8_full.py tests/test_amx.py tests/test_freezing.py tests/test_lora.py tests/test_merged.py \
 	  -k "not (triton or strategy or wrappers)"
@@ -102,6 +113,9 @@ bench-accuracy: .venv/examples.installed
 bench-options: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.options $(BENCH_ARGS)
 
+bench-memory: .venv/all.installed
+	$(BIN)/python -m benchmarks.memory $(BENCH_ARGS)
+
 # These two measure memory first, and only then warm the allocator.
 bench-scaling: .venv/all.installed
 	$(BIN)/python -m benchmarks.scaling $(BENCH_ARGS)
@@ -119,6 +133,11 @@ clean:
 $(NPU_WHEEL): | .venv/torch.installed
 	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version 3.11 \
 	  --platform manylinux_2_28_x86_64 --dest $(@D) torch-npu==2.13.0
+
+build/sanitized.installed: .venv/all.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized \
+	  --config-settings cmake.define.MOE_LAYER_SANITIZE=ON --config-settings install.strip=false .
+	touch $@
 
 # The tested torch goes in first, so that no other requirement picks another.
 .venv/torch.installed:

@@ -5,7 +5,7 @@ import platform
 import random
 import re
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
@@ -125,3 +125,18 @@ def quiet_difference(seconds: Tensor, baseline: Tensor) -> tuple[float, float]:
 def excess(seconds: Tensor, baseline: Tensor) -> str:
     difference, error = (value / quiet(baseline) for value in quiet_difference(seconds, baseline))
     return f"{difference:+.1%} +- {error:.1%}"
+
+
+def kept_bytes(function: Callable[[], object], apart_from: Iterable[Tensor]) -> int:
+    """What autograd saves during a call, not counting the memory of the tensors `apart_from`."""
+    saved = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        function()
+    for tensor in apart_from:
+        saved.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())

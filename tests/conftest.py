@@ -5,12 +5,13 @@ import os
 import re
 import zlib
 from collections import defaultdict
+from typing import get_args
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from moe_layer.kernels.backends import ISA_VARIABLE, why_no_cpu_kernels, why_not
+from moe_layer.kernels.backends import ISA_VARIABLE, Backend, why_no_cpu_kernels, why_not
 
 pytest.register_assert_rewrite("support")
 settings.register_profile(
@@ -33,6 +34,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="run only the shared tests, and only on this back end")
     parser.addoption("--device", default="cpu", help="with --backend: where tensors are made")
     parser.addoption("--shard", default="0/1", help="I/N: run one of N disjoint parts of the tests")
+    parser.addoption("--fuzz-seconds", type=float, help="fuzz with new cases for so long")
 
 
 def pytest_configure(config):
@@ -41,7 +43,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
     elif not backend:
         raise pytest.UsageError("--device needs --backend")
-    if backend not in (None, "reference", "cpu", "triton", "ascend"):
+    if backend == "auto" or backend not in (None, *get_args(Backend)):
         raise pytest.UsageError(f"there is no back end {backend!r}")
     if backend not in (None, "reference") and (obstacle := why_not(backend, torch.device(device))):
         raise pytest.UsageError(f"--backend {backend} cannot run: {obstacle}")
@@ -85,6 +87,9 @@ def pytest_collection_modifyitems(config, items):
     shard, shards = map(int, config.getoption("shard").split("/"))
     cases = instruction_sets() if chosen == "cpu" else [chosen]
     left_out = left_to_the_full_run(items)
+    for item in items:
+        if backend_of(item) == "triton" and item.get_closest_marker("slow_in_triton"):
+            item.add_marker("slow")
 
     def is_wanted(item):
         fits = backend_of(item) in cases if chosen else item not in left_out

@@ -19,7 +19,10 @@ LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 
 @pytest.mark.parametrize(
     ("names", "at_least"),
-    [(SHARED, 150), ("ascend_kernels ascend_exchanges ascend_invariance", 30)],
+    [
+        pytest.param(SHARED, 150, marks=pytest.mark.slow),
+        ("ascend_kernels ascend_exchanges ascend_invariance", 30),
+    ],
 )
 def test_on_the_emulation(names, at_least):
     files = [f"tests/test_{name}.py" for name in names.split()]

@@ -118,6 +118,7 @@ def test_outputs_and_gradients_are_still_the_layers(options):
     assert_within(got, wanted, INT8_LIMIT)
 
 
+@pytest.mark.slow
 def test_compiled_code_has_eagers_bits():
     torch.compiler.reset()
     layer = make_layer(dtype=torch.bfloat16, **EVERYTHING, **SMALL_WORKSPACE, **ON)

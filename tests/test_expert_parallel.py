@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support.memory import Allocations, heap_bytes, kept_bytes
+from support.memory import Allocations, heap_bytes
 from support.oracle import (
     FP32_LIMIT,
     INT8_LIMIT,
@@ -21,6 +21,7 @@ from support.oracle import (
 )
 from support.ranks import WireTap, gather, on_ranks, whole, world
 
+from benchmarks.measure import kept_bytes
 from moe_layer.comm import cost, pairwise, transport
 from moe_layer.comm.handle import Handle
 from moe_layer.comm.transport import GroupTransport
@@ -69,7 +70,7 @@ def test_the_callers_own_messages_are_not_mistaken_for_ours():
     assert note.tolist() == [1, 1, 1]
 
 
-@on_ranks(1, 2, 4, 8)
+@on_ranks(1, 2, 4, pytest.param(8, marks=pytest.mark.slow))
 def test_int8_stays_near_the_loop(size):
     counts = [64, 37, 0, 50, 8, 1, 0, 9][:size]
     for dtype, recompute in itertools.product([torch.float32, torch.bfloat16], [False, True]):
@@ -180,7 +181,7 @@ def deliver_late(seed):
     torch.use_deterministic_algorithms(True)
 
 
-@on_ranks(2, 4, 8)
+@on_ranks(2, 4, pytest.param(8, marks=pytest.mark.slow))
 def test_delays_change_no_bit_with_layers_and_micro_batches_in_flight(size):
     rank, counts = dist.get_rank(), [6, 0, 11, 3, 5, 1, 0, 7][:size]
     problems = [Problem.make(sum(counts), experts=8, seed=seed) for seed in range(3)]
@@ -259,6 +260,7 @@ def test_recompute_keeps_nothing_wide_per_route():
         assert kept(strategy=strategy) - lean == routes_here * 2 * 512 * 2
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_two_thousand_steps_of_random_routing_leave_memory_flat():
     # Without the collector, a reference cycle counts as a leak.

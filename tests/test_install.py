@@ -11,6 +11,7 @@ import torch
 from packaging.requirements import Requirement
 from support.commands import PYTHON, ROOT, run
 
+pytestmark = pytest.mark.slow
 NO_COMPILER = {"CC": "false", "CXX": "false"}
 A_STEP = """
 import torch, moe_layer

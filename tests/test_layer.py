@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-from support.memory import kept_bytes
 from support.oracle import (
     ACTIVATIONS,
     FP32_LIMIT,
@@ -19,6 +18,7 @@ from support.oracle import (
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.measure import kept_bytes
 from moe_layer import MoEConfig, MoELayer, training
 
 FEATURES = {

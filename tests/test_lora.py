@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.memory import kept_bytes
 from support.oracle import (
     FP32_LIMIT,
     INT8_LIMIT,
@@ -17,6 +16,7 @@ from support.oracle import (
 from support.ranks import gather, on_ranks, world
 
 import moe_layer
+from benchmarks.measure import kept_bytes
 from moe_layer import MoELayer
 
 X, DY = torch.randn(2, 64, 80, generator=torch.Generator().manual_seed(0))

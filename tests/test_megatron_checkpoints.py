@@ -32,7 +32,9 @@ def load(trainer, folder, **options):
         trainer.optimizer.load_state_dict(state["optimizer"])
 
 
-@pytest.mark.parametrize(("saved_ep", "loaded_ep"), [(2, 4), (4, 2)])
+@pytest.mark.parametrize(
+    ("saved_ep", "loaded_ep"), [(2, 4), pytest.param(4, 2, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("saver", ["stock", "ours"])
 @on_ranks(4)
 def test_training_resumes_with_the_other_layer_at_another_size(

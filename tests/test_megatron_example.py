@@ -11,6 +11,7 @@ from support.commands import PYTHON, run, torchrun
 EXAMPLE = "examples/train_megatron.py"
 
 
+@pytest.mark.slow
 def test_stock_and_ours_learn_alike_beside_an_unrelated_apex(tmp_path):
     (tmp_path / "apex").mkdir()
     (tmp_path / "apex" / "__init__.py").write_text("raise SystemExit('a web toolkit was imported')")

@@ -184,6 +184,7 @@ def test_the_layer_alone_equals_stock_under_context_parallelism(layout):
     assert max(map(error, *results)) < 1e-5
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_int8_follows_stock_for_200_steps_of_real_text():
     settings = gpt.start(ep=2) | {"hidden_size": 64, "init_method_std": 0.02}

@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.memory import kept_bytes
 from support.native import CpuKernels
 from support.oracle import (
     ACTIVATIONS,
@@ -19,6 +18,7 @@ from support.oracle import (
     error,
 )
 
+from benchmarks.measure import kept_bytes
 from moe_layer.functional import moe
 
 PRECISIONS = ["float", "int8", "int8_full"]
@@ -74,7 +74,10 @@ def test_sixteen_bit_floats_are_a_few_roundings_off(backend, dtype, limit):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("hidden", "width"), [(17, 33), (130, 192), (1100, 600)])
+@pytest.mark.parametrize(
+    ("hidden", "width"),
+    [(17, 33), (130, 192), pytest.param(1100, 600, marks=pytest.mark.slow_in_triton)],
+)
 def test_widths_and_row_counts_that_miss_every_tile(backend, precision, hidden, width):
     problem = Problem.make(257, hidden, width, top_k=1)
     problem.ids = torch.arange(4).repeat_interleave(torch.tensor([1, 127, 129, 0]))[:, None]
@@ -116,6 +119,7 @@ def joined(results):
     return {name: torch.stack([each[name] for each in results]) for name in results[0]}
 
 
+@pytest.mark.slow_in_triton
 def test_odd_shapes_and_routings(backend):
     # Triton's interpreter takes half a second for each part, and a GPU compiles for each shape.
     is_slow = backend == "triton"

@@ -1,7 +1,7 @@
 """Importing, falling back, and `python -m moe_layer`."""
 
 import pytest
-from support.commands import PYTHON, run
+from support.commands import PYTHON, forked, run
 
 import moe_layer
 
@@ -27,6 +27,19 @@ def test_importing_loads_no_optional_package():
     assert not loaded & {"megatron", "transformers", "triton", "torch_npu", "mpi4py", "apex"}
 
 
+def test_a_missing_extra_is_named():
+    code = """
+import importlib, sys, pytest, torch, moe_layer
+sys.modules.update(dict.fromkeys(["megatron", "transformers", "triton"]))
+for extra in ("megatron", "transformers"):
+    with pytest.raises(ImportError, match=f"moe_layer's `{extra}` extra"):
+        importlib.import_module(f"moe_layer.integrations.{extra}")
+with pytest.raises(RuntimeError, match="moe_layer's `triton` extra"):
+    moe_layer.MoELayer(moe_layer.MoEConfig(16, 24, 4, 2, backend="triton"))(torch.randn(8, 16))
+"""
+    run(*PYTHON, "-c", code)
+
+
 def test_without_native_code_auto_falls_back_with_one_warning():
     stderr = run(*PYTHON, "-c", WITHOUT_NATIVE_CODE).stderr
     assert stderr.count("UserWarning: moe_layer is using its slow reference back end") == 1
@@ -39,7 +52,7 @@ def test_the_command_says_what_runs_here():
 
 
 def plan(*arguments):
-    title, _, _, *rows = run(*PYTHON, "-m", "moe_layer", "plan", *arguments).stdout.splitlines()
+    title, _, _, *rows = run(*forked(), "-m", "moe_layer", "plan", *arguments).stdout.splitlines()
     assert title.startswith("Estimates")
     return [[float(word) for word in row.split()[:9]] for row in rows]
 
@@ -61,5 +74,5 @@ def test_plan_covers_8_to_256_ranks_and_follows_the_link():
     ],
 )
 def test_plan_refuses_bad_numbers_in_one_line(arguments, message):
-    (line,) = run(*PYTHON, "-m", "moe_layer", "plan", *arguments, status=2).stderr.splitlines()
+    (line,) = run(*forked(), "-m", "moe_layer", "plan", *arguments, status=2).stderr.splitlines()
     assert message in line

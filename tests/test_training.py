@@ -140,15 +140,20 @@ def test_the_clipping_norm_counts_each_expert_and_each_replica_once(size):
     """With four ranks, pairs of replicas also split a weight between them, tensor-parallel."""
     mesh = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("tensor", "expert"))
     model = nn.ModuleList([MoELayer(small_config(), mesh.get_group("expert"))])
-    split = distribute_tensor(torch.full((4,), 6.0), mesh["tensor"], [Shard(0)])
-    model.weight = nn.Parameter(split)
-    model.weight.grad = split.clone()
+    # Each rank's part of a gradient has a whole number as its norm, so that nothing is rounded.
+    model[0].router.weight.grad = torch.full((4, 16), 0.5)
+    split = {"first": torch.tensor([8.0, 0]), "second": torch.tensor([0, 8.0])}
+    for name, values in split.items():
+        parameter = nn.Parameter(distribute_tensor(values, mesh["tensor"], [Shard(0)]))
+        parameter.grad = parameter.detach().clone()
+        model.register_parameter(name, parameter)
     down, own_norm = model[0].experts.down_proj, 3 + dist.get_rank() % 2
     down.grad = torch.zeros_like(down)
     down.grad[1, 0, 0] = own_norm
     assert training.clip_grad_norm_(model, 1.0) == 13
     torch.testing.assert_close(down.grad.sum().item(), own_norm / 13)
-    torch.testing.assert_close(model.weight.grad.full_tensor(), torch.full((4,), 6 / 13))
+    for name, values in split.items():
+        torch.testing.assert_close(model.get_parameter(name).grad.full_tensor(), values / 13)
 
 
 @on_ranks(4)

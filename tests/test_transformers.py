@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
-from support.memory import kept_bytes
 from support.oracle import (
     FP32_LIMIT,
     INT8_FULL_LIMIT,
@@ -24,6 +23,7 @@ from transformers.activations import ACT2FN
 from transformers.integrations.moe import use_experts_implementation
 
 import moe_layer
+from benchmarks.measure import kept_bytes
 from moe_layer.integrations.transformers import register_experts
 from moe_layer.kernels.cpu.kernels import CpuKernels
 

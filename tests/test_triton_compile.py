@@ -32,7 +32,11 @@ EACH_TILE = (
     *("full", "full, few rows", "full, unaligned"),
 )
 
-pytestmark = [pytest.mark.parametrize("architecture", SHARED_KIB), pytest.mark.timeout(1800)]
+pytestmark = [
+    pytest.mark.parametrize("architecture", SHARED_KIB),
+    pytest.mark.timeout(1800),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,13 @@ def results(layer, x, dy, mask):
     return {n: t for n, t in layer_results(layer, x, dy, mask=mask).items() if t is not None}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        c if c in ("everything", "compiled") else pytest.param(c, marks=pytest.mark.slow)
+        for c in CASES
+    ],
+)
 def test_a_replayed_step_follows_new_tokens_and_keeps_counting(backend, case, monkeypatch):
     options = {"precision": "int8", "expert_size": 32, "backend": backend} | BALANCED | CASES[case]
     layer = MoELayer(small_config(**options))

@@ -52,7 +52,7 @@ def test_gradients_and_their_norm_equal_one_processes_with_accumulation(wrapper)
             assert_trains_like_one_process(Model(**options), model, ranks, wrapper, defer)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 @on_ranks(4)
 def test_odd_models_get_the_gradients_of_one_process(wrapper):
     ranks = comm.init(2, device="cpu")

@@ -27,21 +27,6 @@ def heap_bytes():
     return info.uordblks + info.hblkhd
 
 
-def kept_bytes(function, apart_from):
-    """What autograd saves during a call, not counting the memory of the tensors `apart_from`."""
-    saved = {}
-
-    def note(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        function()
-    for tensor in apart_from:
-        saved.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in saved.values())
-
-
 class Allocations(TorchDispatchMode):
     """Follows the tensors made while it is active: their `live` bytes, and the `peak`."""
 
