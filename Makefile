@@ -35,8 +35,8 @@ finetune: .venv/all.installed
 quality: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.quality $(BENCH_ARGS)
 
-# Threads that spun while they waited would take the cores from the other worker.
-PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS)
+# A core for each worker. Where a test asks for more threads, they must not spin while they wait.
+PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS)
 
 test: .venv/all.installed $(NPU_WHEEL)
 	$(PYTEST) --dist loadfile -m "not slow" $(TEST_ARGS)

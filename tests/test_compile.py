@@ -64,7 +64,8 @@ def results(layer, x, dy, **arguments):
 @pytest.mark.parametrize(
     ("options", "compiler"),
     [
-        (EVERYTHING, "inductor"),
+        (EVERYTHING, "aot_eager"),
+        pytest.param(EVERYTHING, "inductor", marks=pytest.mark.slow),
         (EVERYTHING | {"precision": "int8"}, "aot_eager"),
         ({"precision": "int8", "recompute": True, "backend": "reference"}, "aot_eager"),
         ({"strategy": "fused", "workspace_bytes": 20_000, "num_groups": 2}, "aot_eager"),
@@ -102,7 +103,9 @@ def test_layers_share_one_graph_under_autocast():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_the_loss_scale_is_read_in_backward(compiler):
     layer, x = MoELayer(small_config(balance_loss_coeff=1.0)), torch.randn(8, 16)
     twin, counter = compiled_twin(layer, compiler, fullgraph=True)
@@ -146,6 +149,7 @@ def test_compiled_code_records_and_replays():
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", [False, True])
 def test_frozen_experts_with_adapters_compile_and_are_never_stale(release):
     config = small_config(precision="int8", shared_expert_size=8)

@@ -8,7 +8,7 @@ import corpus
 import pretrained_folder
 import pytest
 import torch
-from support.commands import PYTHON, ROOT, forked, mpiexec, run, torchrun
+from support.commands import PYTHON, ROOT, forked, mpiexec, run
 from support.tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -63,7 +63,7 @@ def changed(folder, out):
 
 def test_adapters_on_two_ranks_learn_and_plain_transformers_loads_the_result(folder, tmp_path):
     before, after = losses(
-        finetune(torchrun(2), folder, "--steps", 30, "--lr", 0.01, "--out", tmp_path)
+        finetune(forked(2), folder, "--steps", 30, "--lr", 0.01, "--out", tmp_path)
     )
     assert after < before / 2
     names = changed(folder, tmp_path)

@@ -52,6 +52,7 @@ def test_training_resumes_with_the_other_layer_at_another_size(
     gpt.assert_same_curves(gpt.train(trainer, range(2, 5)), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [{"tp": 2, "etp": 1}, {"tp": 2, "etp": 1, "ep": 2}, {"tp": 2}, {"etp": 2}]
 )

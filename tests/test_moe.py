@@ -247,6 +247,17 @@ def test_gradients_that_nobody_needs_are_not_computed(monkeypatch, trained, prod
     assert calls == ["gate_up", "matmul_sum", *products]
 
 
+def test_weight_gradients_made_in_many_parts_are_rounded_once():
+    problem = Problem.make(600, dtype=torch.bfloat16)
+    whole, in_parts = (
+        problem.run(precision="float", strategy="fused", workspace_bytes=size)
+        for size in (1 << 30, 20_000)
+    )
+    # Another order of fp32 sums moves a few values by one step. Sums in bf16 would move most.
+    for name in ("gate_up", "down"):
+        assert (in_parts[name] != whole[name]).float().mean() < 0.01
+
+
 def test_backward_can_run_twice_on_a_retained_graph():
     problem = Problem.make()
     leaves = [tensor.requires_grad_() for tensor in problem.leaves.values()]

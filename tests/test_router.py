@@ -225,3 +225,9 @@ def test_a_recorded_routing_can_be_stored_and_replayed_elsewhere():
         layer(x)
     with pytest.raises(TypeError, match="each of expert_ids must have dtype"):
         RoutingReplay([probs])
+
+
+def test_a_tie_between_groups_goes_to_the_lower_id_not_the_better_group():
+    layer, x = transparent_layer(num_groups=2, top_groups=2), torch.zeros(1, 16)
+    x[0, :4] = torch.tensor([1.0, 0, 2, 1])
+    assert layer.router(x).expert_ids.tolist() == [[2, 0]]

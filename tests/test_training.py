@@ -181,6 +181,14 @@ def test_experts_differ_and_replicas_agree_from_the_start():
 
 
 @on_ranks(2)
+def test_sixteen_bit_gradients_are_summed_in_fp32():
+    layer = MoELayer(small_config(), world(), dtype=torch.float16)
+    layer.router.weight.grad = torch.full_like(layer.router.weight, 60_000)
+    training.sync_gradients(layer)
+    assert (layer.router.weight.grad == 60_000).all()
+
+
+@on_ranks(2)
 def test_a_gradient_that_one_rank_lacks_is_still_averaged():
     model = nn.ModuleList([MoELayer(small_config(), world()), nn.Linear(1, 1)])
     if dist.get_rank() == 1:

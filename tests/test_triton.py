@@ -48,6 +48,7 @@ def kernels_of(backend, architecture=None):
     ("architecture", "hidden", "width"),
     [("sm_80", 144, 80), ("sm_90", 272, 144), ("sm_89", 80, 48), ("gfx942", 70, 35)],
 )
+@pytest.mark.slow
 def test_the_tiles_of_gpus_match_the_loop(backend, monkeypatch, architecture, hidden, width):
     kernels = kernels_of(backend, architecture)
     monkeypatch.setattr(package, "kernels_for", lambda device: kernels)
