@@ -22,6 +22,7 @@ from support.oracle import assert_same_bits, assert_within, transparent_layer
 from support.ranks import on_ranks, world
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -412,3 +413,22 @@ def test_the_sample_of_format_1_still_loads():
     assert layer.load_statistics().per_expert.tolist() == [9, 1, 3, 3]
     training.update_balancing_bias(layer)
     assert layer.router.expert_bias.tolist() == [0.5, 2.5, 3.5, 4.5]
+
+
+def test_saving_works_with_the_writer_of_torch_2_11(tmp_path):
+    """It completes a copy of the metadata."""
+    finish, (saved, loaded) = FileSystemWriter.finish, (transparent_layer() for _ in range(2))
+
+    def on_a_copy(writer, metadata, results):
+        finish(writer, copy.copy(metadata), results)
+
+    with mock.patch.object(FileSystemWriter, "finish", on_a_copy):
+        checkpoint.save(tmp_path, saved)
+    checkpoint.load(tmp_path, loaded)
+    assert_same_bits(loaded.state_dict(), saved.state_dict())
+
+
+@pytest.mark.parametrize("function", [checkpoint.save, checkpoint.load])
+def test_arguments_in_torchs_order_get_one_line(function, tmp_path):
+    with pytest.raises(CheckpointError, match=r"^cannot \w+ a checkpoint: path must .* Linear$"):
+        function(nn.Linear(2, 2), tmp_path)

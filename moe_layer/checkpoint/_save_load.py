@@ -35,9 +35,9 @@ def save(
     All ranks of `process_group` (default: all, if there are any) call this together, and all raise
     CheckpointError if one fails.
     """
-    ranks = Ranks(process_group, f"cannot save {path}")
+    ranks = Ranks(process_group, _failure_to("save", path))
     with ranks.together():
-        path, state = Path(path), ModelState(model)
+        path, state = _checked(path), ModelState(model)
         pieces = {_MODEL + name: state.piece(name, t) for name, t in state.tensors.items()}
         pieces |= StoredCounters(state, ranks).to_store()
         records = []
@@ -100,9 +100,9 @@ def load(
     """
     from . import _tensors
 
-    ranks = Ranks(process_group, f"cannot load {path}")
+    ranks = Ranks(process_group, _failure_to("load", path))
     with ranks.together():
-        manifest = _folder.read_manifest(Path(path))
+        manifest = _folder.read_manifest(_checked(path))
         manifest.verify(list(manifest.files)[ranks.rank :: ranks.size])
     _check_agreement({"the checkpoint": manifest.folder.name}, ranks)
 
@@ -145,11 +145,21 @@ def load(
 def read_extra(path: str | os.PathLike[str]) -> Any:
     """A checkpoint's `extra`, without a model. Any process may call this alone."""
     try:
-        manifest = _folder.read_manifest(Path(path))
+        manifest = _folder.read_manifest(_checked(path))
         manifest.verify([VALUES])
         return _values.read(manifest.folder / VALUES)["extra"]
     except (CheckpointError, OSError) as error:
-        raise CheckpointError(f"cannot load {path}: {error}") from error
+        raise CheckpointError(f"{_failure_to('load', path)}: {error}") from error
+
+
+def _checked(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise CheckpointError(f"path must be a folder's, got {type(path).__name__}")
+    return Path(path)
+
+
+def _failure_to(verb: str, path: object) -> str:
+    return f"cannot {verb} {path if isinstance(path, str | os.PathLike) else 'a checkpoint'}"
 
 
 def _optimizer_states(

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from ..pieces import Piece, slices
 from ._errors import CheckpointError, Ranks, reason
@@ -57,6 +58,13 @@ class _Planner(dcp.DefaultSavePlanner):
         return self._pieces[write_item.index.fqn].local
 
 
+class _Writer(dcp.FileSystemWriter):
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        """Torch 2.11 notes where the chunks lie only in a copy of what `dcp.save` returns."""
+        metadata.storage_data = {r.index: r.storage_data for some in results for r in some}
+        super().finish(metadata, results)
+
+
 def write(folder: Path, pieces: Mapping[str, Piece], ranks: Ranks) -> tuple[Index, set[str]]:
     """Returns the index of all ranks' pieces, and the names of the files that this rank wrote."""
     planner = _Planner(pieces)
@@ -65,7 +73,7 @@ def write(folder: Path, pieces: Mapping[str, Piece], ranks: Ranks) -> tuple[Inde
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             metadata: Any = dcp.save(
                 {},
-                storage_writer=dcp.FileSystemWriter(folder),
+                storage_writer=_Writer(folder),
                 planner=planner,
                 process_group=ranks.group,
                 no_dist=ranks.size == 1,

@@ -12,5 +12,7 @@ assert b"__asan_init" in library.read_bytes(), f"{library} was built without the
 spec = importlib.util.spec_from_file_location("moe_layer.kernels.cpu._native", library)
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-# A sanitizer's report ends the process, so it must not be captured.
-sys.exit(pytest.main(["--capture=sys", *arguments]))
+
+if __name__ == "__main__":  # a test's ranks import this file too
+    # A sanitizer's report ends the process, so it must not be captured.
+    sys.exit(pytest.main(["--capture=sys", *arguments]))
