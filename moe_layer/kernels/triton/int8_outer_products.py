@@ -128,7 +128,8 @@ def quantize_columns(
 
 @triton.jit
 def _add_step(lefts, rights, step, exact, STEP: tl.constexpr):
-    (left, left_places, height), (right, right_places, width) = lefts, rights
+    left, left_places, height = lefts  # triton 3.6 cannot unpack nested tuples
+    right, right_places, width = rights
     done = tl.cast(step, tl.int64) * STEP
     start, within = done // _BLOCK * _BLOCK, tl.multiple_of(done % _BLOCK, STEP)
     return add_product(
@@ -140,7 +141,8 @@ def _add_step(lefts, rights, step, exact, STEP: tl.constexpr):
 
 @triton.jit
 def _scaled(exact, by_row, by_column, span):
-    (left, rows, height), (right, columns, width) = by_row, by_column
+    left, rows, height = by_row
+    right, columns, width = by_column
     sums = exact.to(tl.float32) * tl.load(left + span * height + rows, rows < height, 0.0)[:, None]
     return sums * tl.load(right + span * width + columns, columns < width, 0.0)[None, :]
 

@@ -1,7 +1,9 @@
 """The kernel protocol in Triton. This side allocates, chooses and launches; it reads no values."""
 
 import math
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +45,15 @@ def _activation(activation: Activation) -> dict[str, Any]:
         "CURVE": activation.curve,
         "GATED": activation.gated,
     }
+
+
+@cache
+def _warn_of_slow_int8(architecture: str) -> None:
+    warnings.warn(
+        f"moe_layer: this GPU ({architecture}) multiplies int8 far more slowly than bf16; "
+        'use precision="float"',
+        stacklevel=1,
+    )
 
 
 class TritonKernels(Kernels):
@@ -99,6 +110,8 @@ class TritonKernels(Kernels):
         is_aligned = located.is_aligned and not (outputs // parts | depth) % tiles.ALIGNMENT
         is_regular = is_aligned and values.itemsize <= 2 and located.first.dtype == values.dtype
         is_int8 = scales is not None
+        if is_int8 and launch.architecture in tiles.WITH_SLOW_INT8:
+            _warn_of_slow_int8(launch.architecture)
         tile = tiles.for_product(
             launch.architecture, job, height // experts, outputs, depth, is_regular, is_int8
         )
@@ -179,7 +192,7 @@ class TritonKernels(Kernels):
         parts, z_width = activation.projections, weights_LZH.shape[1]
         dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
         is_usual = bias_LZ is None and term_RZ is None and activation.curve == "silu"
-        is_usual &= dtype.itemsize == 2 or self._launch.architecture != "sm_100"
+        is_usual &= dtype.itemsize == 2 or self._launch.architecture not in tiles.BLACKWELL
         widest = None if is_usual else 128
         product = self._product(
             "gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts, widest

@@ -166,7 +166,8 @@ def weight_gradient(
         itemsize == 2 and left.dtype == right.dtype and not (height | width) % tiles.ALIGNMENT
     )
     depth = most_rows(terms) // experts
-    tile = tiles.choose(launch.architecture, "weight_gradient", height, width, depth, is_regular)
+    gathers = left_gather is not None or right_gather is not None
+    tile = tiles.for_weight_gradient(launch.architecture, height, width, depth, is_regular, gathers)
     operands = address_table(launch, [tensor for term in terms for tensor in term]), len(terms)
     launch_sums(
         launch, sum_outer_products, operands, tile, depth // _ROWS_PER_SHARE, out_LND, accumulate,

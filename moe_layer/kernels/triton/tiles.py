@@ -61,8 +61,12 @@ LARGE: dict[str, dict[Job, Tile]] = {
         "int8_weight_gradient": Tile(128, 128, 128, 8, 2, 1),
     },
 }
+# These have few int8 tensor cores, which Triton reaches by sm_80's instruction, and so its tiles.
+WITH_SLOW_INT8 = ("sm_103",)
+LARGE["sm_103"] = LARGE["sm_100"] | {"int8_weight_gradient": LARGE["sm_80"]["int8_weight_gradient"]}
+BLACKWELL = "sm_100", "sm_103"
 # These have the shared memory to load further ahead, and the registers for wider tails.
-_ROOMY = "sm_80", "sm_90", "sm_100"
+_ROOMY = "sm_80", "sm_90", *BLACKWELL
 # Here one loop through an int8 weight gradient's spans would fetch the sums from it in every step.
 WITH_TENSOR_MEMORY = "sm_100", "sm_103", "sm_110"
 # These two fit the 64 KiB of shared memory that every supported GPU has.
@@ -97,6 +101,8 @@ def for_product(
 ) -> Tile:
     """A tile orders a floating sum, by its step and its instruction. So where forward makes one,
     the number of rows has no say, and a row gets the same bits in any batch."""
+    if is_int8 and architecture in WITH_SLOW_INT8:
+        architecture = "sm_80"
     if is_int8 or job == "down_backward":
         return choose(architecture, job, rows, columns, depth, is_regular)
     if architecture == INTERPRETER:
@@ -105,6 +111,15 @@ def for_product(
     # One large tile across, as a router would have, leaves a small batch to one multiprocessor.
     rows = large.rows if columns > large.columns else 0
     return choose(architecture, job, rows, columns, depth, is_regular)
+
+
+def for_weight_gradient(
+    architecture: str, height: int, width: int, depth: int, is_regular: bool, gathers: bool
+) -> Tile:
+    """The long pipelines allow for a gather, whose indices take half of the stages. Without one,
+    every stage would hold a step of both operands, which is more than shared memory has."""
+    tile = choose(architecture, "weight_gradient", height, width, depth, is_regular)
+    return tile if gathers or tile.stages <= 3 else tile._replace(stages=(tile.stages + 1) // 2)
 
 
 class QuantizingTile(NamedTuple):
@@ -124,7 +139,7 @@ def for_quantizing(
         lines, warps = min(512, 128 * blocks), 1
     elif is_aligned and not depth % BLOCK:
         # float32 is rotated in three pieces, which take more registers.
-        has_room = architecture in ("sm_90", "sm_100") and not is_transposed and blocks <= 64
+        has_room = architecture in ("sm_90", *BLACKWELL) and not is_transposed and blocks <= 64
         lines, warps = (64, 4) if itemsize == 2 or has_room or "gfx" in architecture else (32, 8)
     else:
         is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
