@@ -1,21 +1,30 @@
 """A step of the layer on one GPU, beside `torch._grouped_mm` and transformers, both in bf16.
 
-    python -m benchmarks.gpu [--shapes qwen3 ...] [--tokens N]
+    python -m benchmarks.gpu [--shapes qwen3 ...] [--candidates int8 ...] [--tokens N]
 
-Every candidate's results are checked, against a float32 loop, in the run that times it.
+Every candidate's results are checked, against a float32 loop, in the run that times it. One that
+fails is reported, and the others still run.
 """
 
 import argparse
+import faulthandler
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.kernels import Precision
@@ -32,6 +41,7 @@ SHAPES = {
 _ERROR_LIMIT = 0.035
 _INT8_FULL_ERROR_LIMIT = 0.05  # as in the tests
 _CHECKED_TOKENS = 256
+_LISTED_KERNELS = 10
 _BYTES_PER_WEIGHT = 6  # itself, its gradient, an int8 copy, and room for activations
 
 Forward = Callable[[Tensor], Tensor]
@@ -47,16 +57,38 @@ def _swiglu(z: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+class _Linear(torch.autograd.Function):
+    """A linear map, given with its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, function: Forward, transpose: Forward) -> Tensor:
+        ctx.transpose = transpose
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(dy), None, None
+
+
 def with_grouped_mm(layer: MoELayer, x: Tensor) -> Tensor:
+    """Rows move by gathers in both directions. Indexing's own backward would sort and scatter."""
     experts, top_k = layer.experts, layer.config.top_k
     ids, probs = _route(F.linear(x, layer.router.weight), top_k)
     sorted_ids, order = ids.flatten().sort()
     every = torch.arange(layer.config.num_experts, device=x.device)
     ends = torch.searchsorted(sorted_ids, every, right=True).int()
-    z = torch._grouped_mm(x[order // top_k], experts.gate_up_proj.mT, ends)
-    hidden = _swiglu(z) * probs.flatten()[order, None].to(x.dtype)
-    rows = torch._grouped_mm(hidden, experts.down_proj.mT, ends)
-    return rows[order.argsort()].unflatten(0, (-1, top_k)).sum(1)
+    tokens = order // top_k
+    slots = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+
+    def spread(x: Tensor) -> Tensor:
+        return x.index_select(0, tokens)
+
+    def collect(rows: Tensor) -> Tensor:
+        return rows.index_select(0, slots).unflatten(0, (-1, top_k)).sum(1)
+
+    z = torch._grouped_mm(_Linear.apply(x, spread, collect), experts.gate_up_proj.mT, ends)
+    hidden = _swiglu(z) * probs.flatten().gather(0, order)[:, None].to(x.dtype)
+    return _Linear.apply(torch._grouped_mm(hidden, experts.down_proj.mT, ends), collect, spread)
 
 
 def with_transformers(layer: MoELayer) -> Forward:
@@ -85,21 +117,41 @@ def _twin(layer: MoELayer, precision: Precision) -> MoELayer:
     return twin
 
 
+class Candidate(NamedTuple):
+    label: str
+    build: Callable[[MoELayer], Forward]
+    is_peer: bool = False
+    limit: float = _ERROR_LIMIT
+
+
+CANDIDATES = {
+    "int8": Candidate("moe_layer int8", lambda layer: layer),
+    "int8_full": Candidate(
+        "moe_layer int8_full", partial(_twin, precision="int8_full"), limit=_INT8_FULL_ERROR_LIMIT
+    ),
+    "bf16": Candidate("moe_layer bf16", partial(_twin, precision="float")),
+    "grouped_mm": Candidate("torch._grouped_mm", lambda it: partial(with_grouped_mm, it), True),
+    "transformers": Candidate("transformers", with_transformers, True),
+}
+
+
 def _wanted(layer: MoELayer, x: Tensor, dy: Tensor) -> list[Tensor]:
-    """In float32: y and dx of the first tokens, and both gradients of the last expert."""
+    """In float32: y and dx of the first tokens, and the router's and last expert's gradients."""
     x, last = x.detach().float().requires_grad_(), layer.config.num_experts - 1
-    ids, probs = _route(F.linear(x, layer.router.weight.detach().float()), layer.config.top_k)
-    y, dx = torch.zeros_like(x), torch.zeros_like(x)
+    router = layer.router.weight.detach().float().requires_grad_()
+    ids, probs = _route(F.linear(x, router), layer.config.top_k)
+    y, dx, drouter = map(torch.zeros_like, (x, x, router))
     for expert in range(last + 1):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)
         stacks = layer.experts.gate_up_proj, layer.experts.down_proj
         gate_up, down = (stack[expert].detach().float().requires_grad_() for stack in stacks)
         out = F.linear(_swiglu(F.linear(x[tokens], gate_up)), down) * probs[tokens, slots, None]
-        leaves = [x, gate_up, down]
-        term, *dweights = torch.autograd.grad(out, leaves, dy[tokens].float(), retain_graph=True)
+        leaves = [x, router, gate_up, down]
+        terms = torch.autograd.grad(out, leaves, dy[tokens].float(), retain_graph=True)
         y[tokens] += out.detach()
-        dx += term
-    return [y[:_CHECKED_TOKENS].clone(), dx[:_CHECKED_TOKENS].clone(), *dweights]
+        dx += terms[0]
+        drouter += terms[1]
+    return [y[:_CHECKED_TOKENS].clone(), dx[:_CHECKED_TOKENS].clone(), drouter, *terms[2:]]
 
 
 def _error(layer: MoELayer, got: list[Tensor], wanted: list[Tensor], is_peer: bool) -> float:
@@ -110,6 +162,7 @@ def _error(layer: MoELayer, got: list[Tensor], wanted: list[Tensor], is_peer: bo
         pairs = zip(got, wanted, strict=False)
         errors = [((a - b).norm(dim=1) / b.norm(dim=1)).median() for a, b in pairs]
     else:
+        got += [p.grad for p in layer.router.parameters() if p.grad is not None]
         got += [p.grad[-1] for p in layer.experts.parameters() if p.grad is not None]
         errors = [(a - b).norm() / b.norm() for a, b in zip(got, wanted, strict=True)]
     return float(torch.stack(errors).max())
@@ -137,18 +190,24 @@ def _fitting(shape: Shape, device: torch.device) -> Shape:
     return shape
 
 
-def compare(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
-    """Prints a line for each candidate. Returns whether all that ran were right."""
-    print(f"\n{name}: {shape}")
+@cache
+def _workload(shape: Shape, device: torch.device) -> tuple[MoELayer, Tensor, Tensor, list[Tensor]]:
+    """The layer, x, dy and the right results. Every process makes the same."""
+    torch.manual_seed(0)
     layer = MoELayer(MoEConfig(*shape[1:], backend="triton"), None, "meta", torch.bfloat16)
     layer.to_empty(device=device)
     for weight in layer.parameters():
         torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
     x, dy = torch.randn(2, shape.tokens, shape.hidden_size, device=device).bfloat16()
-    wanted = _wanted(layer, x, dy)
-    operations = 18 * shape.tokens * shape.top_k * shape.hidden_size * shape.expert_size
+    return layer, x, dy, _wanted(layer, x, dy)
 
-    def step(forward: Forward) -> list[Tensor]:
+
+def measure(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
+    """Prints a candidate's times. Returns whether its results were right."""
+    candidate, (layer, x, dy, wanted) = CANDIDATES[name], _workload(shape, device)
+    forward = candidate.build(layer)
+
+    def step() -> list[Tensor]:
         layer.zero_grad()
         leaf = x.detach().requires_grad_()
         y = forward(leaf)
@@ -156,60 +215,142 @@ def compare(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
         assert leaf.grad is not None
         return [y.detach(), leaf.grad]
 
-    builders: dict[str, Callable[[], Forward]] = {
-        "moe_layer int8": lambda: layer,
-        "moe_layer int8_full": lambda: _twin(layer, "int8_full"),
-        "moe_layer bf16": lambda: _twin(layer, "float"),
-        "torch._grouped_mm": lambda: partial(with_grouped_mm, layer),
-        "transformers": lambda: with_transformers(layer),
-    }
-    all_right = True
-    for label, build in builders.items():
-        is_peer = not label.startswith("moe_layer")
+    error = _error(layer, step(), wanted, candidate.is_peer)
+    whole, first = (_seconds(timed, device, rounds) for timed in (step, partial(forward, x)))
+    operations = 18 * shape.tokens * shape.top_k * shape.hidden_size * shape.expert_size
+    print(
+        f"  {candidate.label:19} forward {first * 1e3:8.2f} ms, step {whole * 1e3:8.2f} ms, "
+        f"{operations / whole / 1e12:4.0f} TFLOPS, error {error:.1%}",
+        "" if error < candidate.limit else "WRONG",
+        flush=True,
+    )
+    return error < candidate.limit
+
+
+@contextmanager
+def _listing_kernels(title: str, device: torch.device) -> Iterator[None]:
+    """Prints the longest kernels by name. On a CPU these are torch's outermost operators."""
+    kind, synchronize = device.type.upper(), torch.get_device_module(device).synchronize
+    synchronize(device)
+    with profile(activities=[getattr(ProfilerActivity, kind)]) as profiler:
+        yield
+        synchronize(device)
+    times = defaultdict(list)
+    for event in profiler.events() or ():
+        if event.device_type.name == kind and event.cpu_parent is None:
+            times[event.name].append(event.time_range.elapsed_us() / 1e3)
+    rows = sorted(((sum(each), len(each), name) for name, each in times.items()), reverse=True)
+    total, launches = sum(map(sum, times.values())), sum(map(len, times.values()))
+    summary = f"{total:.2f} ms in {launches} launches" if rows else "the profiler saw no kernel"
+    print(f"  {title}: {summary}", flush=True)
+    for milliseconds, count, name in rows[:_LISTED_KERNELS]:
+        short = name.removeprefix("void ").replace("at::native::", "")[:70]
+        print(f"    {milliseconds:8.3f} ms {count:4} x {short}", flush=True)
+
+
+def list_kernels(name: str, shape: Shape, device: torch.device) -> None:
+    """Of one step, after one that warms up."""
+    candidate, (layer, x, dy, _) = CANDIDATES[name], _workload(shape, device)
+    forward = candidate.build(layer)
+    layer.zero_grad()
+    forward(x.detach().requires_grad_()).backward(dy)
+    layer.zero_grad()
+    with _listing_kernels(f"{candidate.label}, forward", device):
+        y = forward(x.detach().requires_grad_())
+    with _listing_kernels(f"{candidate.label}, backward", device):
+        y.backward(dy)
+
+
+def _within(seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A call that crashes or takes longer says where it was, and ends its process."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        return function(*arguments)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+class Worker:
+    """Makes calls in another process, and after a failure in a new one: a kernel's fault spoils
+    the CUDA context for good."""
+
+    def __init__(self, seconds_per_call: float) -> None:
+        self._seconds = seconds_per_call
+        self._pool: ProcessPoolExecutor | None = None
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            forward = build()
-            error = _error(layer, step(forward), wanted, is_peer)
-            whole = _seconds(partial(step, forward), device, rounds)
-            first = _seconds(partial(forward, x), device, rounds)
-        except (ImportError, RuntimeError) as obstacle:
-            if not is_peer:
-                raise
-            print(f"  {label:19} did not run: {str(obstacle).splitlines()[0]}")
-            continue
-        is_right = error < (_INT8_FULL_ERROR_LIMIT if "int8_full" in label else _ERROR_LIMIT)
-        all_right &= is_right
-        print(
-            f"  {label:19} forward {first * 1e3:8.2f} ms, step {whole * 1e3:8.2f} ms, "
-            f"{operations / whole / 1e12:4.0f} TFLOPS, error {error:.1%}",
-            "" if is_right else "WRONG",
-            flush=True,
-        )
-    return all_right
+            return self._pool.submit(_within, self._seconds, function, *arguments).result()
+        except Exception:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None
+
+
+def _report(label: str, verdict: str, failure: Exception) -> None:
+    reason = traceback.format_exception_only(failure)[0].splitlines()[0]
+    print(f"  {label:19} {verdict}: {reason}", flush=True)
+
+
+def compare(
+    worker: Worker, names: Sequence[str], shape: Shape, device: torch.device, rounds: int
+) -> bool:
+    """Returns whether all of our candidates ran, and all that ran were right."""
+    passed, timed = True, []
+    for name in names:
+        candidate = CANDIDATES[name]
+        try:
+            passed &= worker(measure, name, shape, device, rounds)
+            timed.append(name)
+        except Exception as failure:
+            _report(candidate.label, "did not run" if candidate.is_peer else "FAILED", failure)
+            if not candidate.is_peer:
+                traceback.print_exception(failure.__cause__ or failure)
+                passed = False
+    # Last, since the profiler can slow a process's later launches.
+    for name in timed:
+        try:
+            worker(list_kernels, name, shape, device)
+        except Exception as failure:
+            _report(CANDIDATES[name].label, "could not be profiled", failure)
+    return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:3])
+    parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
     parser.add_argument("--tokens", type=int, help="instead of each shape's own number")
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--timeout", type=int, default=180, help="seconds for each candidate")
     parser.add_argument("--device", type=torch.device, default="cuda")
     arguments = parser.parse_args()
     device = arguments.device
-    if arguments.rounds < 1 or (arguments.tokens is not None and arguments.tokens < 1):
-        parser.error("--rounds and --tokens must be at least 1")
+    if any(
+        n is not None and n < 1 for n in (arguments.rounds, arguments.tokens, arguments.timeout)
+    ):
+        parser.error("--rounds, --tokens and --timeout must be at least 1")
     if obstacle := why_not("triton", device):
         parser.error(f"the Triton back end cannot run: {obstacle}")
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter"
     print(f"{where}; torch {torch.__version__}, triton {import_module('triton').__version__}")
-    torch.manual_seed(0)
     verdicts = []
     for name in arguments.shapes:
-        torch.cuda.empty_cache()
         shape = SHAPES[name]._replace(tokens=arguments.tokens or SHAPES[name].tokens)
         fitting = _fitting(shape, device)
         title = name if fitting == shape else f"{name}, with fewer experts to fit in memory"
-        verdicts.append(compare(title, fitting, device, arguments.rounds))
-    raise SystemExit(0 if all(verdicts) else "some results were wrong")
+        print(f"\n{title}: {fitting}", flush=True)
+        with closing(Worker(arguments.timeout)) as worker:
+            verdicts.append(
+                compare(worker, arguments.candidates, fitting, device, arguments.rounds)
+            )
+    raise SystemExit(0 if all(verdicts) else "some candidates failed, or their results were wrong")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The shared tests and then the benchmark, on a GPU.
+"""The benchmark, and then the shared tests and two ranks, on one GPU.
 
     python benchmarks/gpu_check.py [options of benchmarks.gpu]
 
@@ -11,11 +11,19 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 _ROOT = Path(__file__).parents[1]
 _NO_TESTS = 5  # pytest's status for a shard that got none
+_TWO_RANKS = "tests/test_triton_ranks.py"
+
+
+def _verdict(statuses: list[int]) -> str:
+    ran = set(statuses) - {_NO_TESTS}
+    return "not run" if not ran else "passed" if ran == {0} else "FAILED"
 
 
 def main() -> None:
@@ -29,29 +37,33 @@ def main() -> None:
     environment = os.environ | {
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
         "TRITON_INTERPRET": str(int(arguments.device == "cpu")),
     }
 
-    def run(*words: str) -> int:
+    def run(*words: str, **streams: Any) -> "subprocess.CompletedProcess[bytes]":
         command = [sys.executable, "-m", *words, "--device", arguments.device]
-        done = subprocess.run(
-            command, cwd=_ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
+        return subprocess.run(command, cwd=_ROOT, env=environment, **streams)
+
+    def test(which: Sequence[str]) -> int:
+        """The report is held until it is whole, since other processes print too."""
+        options = "-q", "--tb=short", "--continue-on-collection-errors", "--backend", "triton"
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = run("pytest", *which, *options, "-k", arguments.k, **streams)
         print(done.stdout.decode(errors="replace"), end="", flush=True)
         return done.returncode
 
-    def test(shard: int) -> int:
-        chosen = "--backend", "triton", "--shard", f"{shard}/{arguments.processes}"
-        return run("pytest", "tests", "-q", "--tb=short", "-k", arguments.k, *chosen)
-
-    started = time.monotonic()
-    with ThreadPoolExecutor(arguments.processes) as pool:
-        tests_passed = set(pool.map(test, range(arguments.processes))) - {_NO_TESTS} == {0}
-    benchmark_passed = run("benchmarks.gpu", *for_benchmark) == 0
-    verdicts = {"tests": tests_passed, "benchmark": benchmark_passed}
-    summary = ", ".join(f"{name} {'passed' if ok else 'FAILED'}" for name, ok in verdicts.items())
+    started, count = time.monotonic(), arguments.processes
+    # Alone on the GPU, and straight to our output, so that a time limit loses no finished figure.
+    benchmark = run("benchmarks.gpu", *for_benchmark).returncode
+    shards = [("tests", "--ignore", _TWO_RANKS, "--shard", f"{i}/{count}") for i in range(count)]
+    with ThreadPoolExecutor(count + 1) as pool:
+        two_ranks, *tests = pool.map(test, [(_TWO_RANKS,), *shards])
+    statuses = {"benchmark": [benchmark], "tests": tests, "two ranks": [two_ranks]}
+    summary = ", ".join(f"{name} {_verdict(each)}" for name, each in statuses.items())
     print(f"\n{summary}, in {time.monotonic() - started:.0f} s")
-    raise SystemExit(0 if all(verdicts.values()) else 1)
+    passed = benchmark == 0 and _verdict([*tests, two_ranks]) == "passed"
+    raise SystemExit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from support.memory import Allocations
 from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, INT8_LIMIT, assert_within, error, layer_results
-from support.tiny_models import model_results, tiny_model, tokens
 from torch import nn
 
 from moe_layer import merge_swiglu
@@ -160,6 +159,9 @@ def test_a_merged_mlp_behaves_like_any_module():
 
 
 def test_dense_layers_and_shared_experts_of_a_real_model_are_merged(merged_calls):
+    # The shared tests of this file do without transformers.
+    from support.tiny_models import model_results, tiny_model, tokens
+
     model = tiny_model("DeepseekV3")
     wanted, report = model_results(model, tokens()), merge_swiglu(model)
     names = ["0.mlp", "1.mlp.shared_experts", "2.mlp.shared_experts"]

@@ -1,5 +1,6 @@
 """What the shared tests do not reach: the GPUs' own tiles, spare rows, tables and other ranks."""
 
+import warnings
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -8,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import interpreter
 from support.commands import PYTHON, run
 from support.oracle import (
     FP32_LIMIT,
@@ -19,7 +19,6 @@ from support.oracle import (
     assert_same_bits,
     assert_within,
     error,
-    share_of,
 )
 from support.ranks import on_ranks, world
 
@@ -55,6 +54,71 @@ def test_the_tiles_of_gpus_match_the_loop(backend, monkeypatch, architecture, hi
     problem = Problem.make(200, hidden, width, 3, 1, torch.bfloat16, bias=True)
     problem.ids = torch.tensor([0] * 129 + [-1] * 4 + [2] * 67)[:, None]
     assert_within(problem.run(backend=backend), problem.wanted(), INT8_LIMIT)
+
+
+@on_triton
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("float", 2**-7), ("int8", INT8_LIMIT), ("int8_full", INT8_FULL_LIMIT)]
+)
+@pytest.mark.slow
+def test_the_large_tiles_match_the_loop(backend, monkeypatch, precision, limit):
+    """A GPU has the time to go round each pipeline, and to give a program several tiles."""
+    from moe_layer.kernels.triton import tiles
+    from moe_layer.kernels.triton.launch import Launcher
+
+    kernels, launch, launched = kernels_of(backend, "sm_90"), Launcher.__call__, set()
+
+    def note(self, kernel, grid, *arguments, **options):
+        launched.add((kernel.__name__, options.get("ROWS"), options.get("COLUMNS")))
+        launch(self, kernel, grid, *arguments, **options)
+
+    monkeypatch.setattr(package, "kernels_for", lambda device: kernels)
+    monkeypatch.setattr(Launcher, "__call__", note)
+    is_interpreted = torch.get_default_device().type == "cpu"
+    sizes = (150, 272, 144, 2, 1) if is_interpreted else (9000, 1296, 784, 8, 2)
+    problem = Problem.make(*sizes, torch.bfloat16)
+    assert_within(problem.run(backend=backend, precision=precision), problem.wanted(), limit)
+
+    jobs = {name: name for name in ("gate_up", "matmul", "down_backward")}
+    if precision == "int8_full":
+        jobs["int8_weight_gradient"] = "sum_int8_outer_products"
+    else:
+        jobs["weight_gradient"] = "sum_outer_products"
+    architecture = kernels._launch.architecture
+    if precision == "float" or architecture not in tiles.WITH_SLOW_INT8:
+        for job, name in jobs.items():
+            tile = tiles.LARGE.get(architecture, {}).get(job, tiles.SMALL)
+            assert (name, tile.rows, tile.columns) in launched
+
+
+@on_triton
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_large_weight_gradient_without_a_gather(backend, dtype):
+    """As a router's is, above 64 experts."""
+    dy, x = torch.randn(450, 128).bfloat16(), torch.randn(450, 272).bfloat16()
+    got, terms = (
+        torch.empty(1, 128, 272, dtype=dtype),
+        [OuterProduct(dy, x, torch.tensor([0, 450]))],
+    )
+    kernels_of(backend, "sm_90").weight_gradient(terms, got, False)
+    limit = FP32_LIMIT if dtype == torch.float32 else 2**-8
+    assert error(got[0], dy.double().T @ x.double()) < limit
+
+
+def test_a_gpu_with_slow_int8_warns_once_and_only_of_int8():
+    from moe_layer.kernels.triton.kernels import _warn_of_slow_int8
+
+    _warn_of_slow_int8.cache_clear()
+    x, weights = torch.randn(4, 16), torch.randn(1, 16, 16)
+    rest = weights, torch.tensor([0, 4]), torch.float32
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kernels_of("triton", "sm_100").matmul(REFERENCE.quantize(x, True), *rest)
+        kernels_of("triton", "sm_103").matmul(x, *rest)
+        assert not caught
+        for _ in range(2):
+            kernels_of("triton", "sm_103").matmul(REFERENCE.quantize(x, True), *rest)
+    assert ['use precision="float"' in str(each.message) for each in caught] == [True]
 
 
 @on_triton
@@ -126,7 +190,10 @@ def test_nan_and_inf_spoil_their_own_lines_of_an_int8_weight_gradient(backend, r
 
 
 @on_triton
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100", "gfx942", "interpreter"])
+@pytest.mark.parametrize(
+    "architecture", ["sm_80", "sm_90", "sm_100", "sm_103", "gfx942", "interpreter"]
+)
+@pytest.mark.filterwarnings("ignore:.*far more slowly than bf16")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_number_of_rows_chooses_nothing_that_orders_a_floating_sum(
     backend, architecture, dtype
@@ -306,19 +373,6 @@ def test_cpu_tensors_are_refused_without_the_interpreter():
     code = "import torch, moe_layer.kernels as k; k.select('triton', torch.device('cpu'), None)"
     stderr = run(*PYTHON, "-c", code, status=1, TRITON_INTERPRET="0").stderr
     assert "backend='triton' cannot run: the tensors are on cpu" in stderr
-
-
-@on_ranks(2)
-def test_every_strategy_on_two_ranks():
-    interpreter.speed_up()
-    rank, counts = dist.get_rank(), [13, 7]
-    limits = {"float": FP32_LIMIT, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
-    for precision, limit in limits.items():
-        problem = Problem.make(sum(counts), 48, 32, bias=True)
-        wanted = share_of(problem.wanted(), rank, counts)
-        for strategy in STRATEGIES if precision == "int8" else ["fused"]:
-            options = {"strategy": strategy, "precision": precision, "backend": "triton"}
-            assert_within(problem.share(rank, counts).run(group=world(), **options), wanted, limit)
 
 
 @on_ranks(2)
