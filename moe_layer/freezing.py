@@ -45,10 +45,11 @@ def thaw(model: nn.Module) -> None:
 
 @contextmanager
 def editing(holder: Holder) -> Iterator[None]:
-    """Inside, the module has its float weights. A pack is renewed from them afterwards."""
+    """Inside, the module has its float weights. A pack is renewed from them afterwards. They are
+    not released again, since int8 would round a small edit away."""
     pack = getattr(holder.module, PACK, None)
     if pack is not None:
-        pack.restore(holder)
+        pack.end_release(holder)
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .eager import eager_only
 from .holder import PACK, Holder, holder_of, local, refuse_bypass
 from .kernels import PackedWeights, select
+from .pieces import is_dtensor
 from .stamp import Stamp, storage_of
 
 _FEW_ROUTES = 1024
@@ -45,7 +47,6 @@ class Int8Pack(nn.Module):
         self._trained = [n for n in base if getattr(getattr(module, n, None), "requires_grad", 0)]
         self._hooks: list[RemovableHandle] = [
             module.register_forward_pre_hook(_before_forward),
-            module.register_state_dict_pre_hook(_before_reading),
             module.register_state_dict_post_hook(_after_reading),
             module.register_load_state_dict_pre_hook(_before_loading),
             module.register_load_state_dict_post_hook(_after_loading),
@@ -61,6 +62,11 @@ class Int8Pack(nn.Module):
             parameter.requires_grad_(False).grad = None
         self._release = release or self._release
         self.renew(holder)
+
+    def end_release(self, holder: Holder) -> None:
+        """Gives the float weights back to stay. The caller renews the packs."""
+        self.restore(holder)
+        self._release = False
 
     def thaw(self, holder: Holder) -> None:
         self.restore(holder)
@@ -145,6 +151,7 @@ class Int8Pack(nn.Module):
         # Rounding twice would add to the error, so values that came out of a pack keep that pack.
         kept = self._packs if self._release and self._suits(holder) else []
         self._packs, self._stamps = [], []
+        packs = []  # shown only when complete, since another thread may be in a forward pass
         for index, weight in enumerate(weights):
             matrices = holder.upright(weight.detach())
             if kept and all(map(torch.equal, _unpacked(kept[index]), matrices)):
@@ -154,7 +161,8 @@ class Int8Pack(nn.Module):
                 pack = kernels.pack(
                     matrices, options.rotate, options.activation.gated and not index
                 )
-            self._packs.append(pack if self._release else replace(pack, source=matrices))
+            packs.append(pack if self._release else replace(pack, source=matrices))
+        self._packs = packs
         if self._release and weights:
             self.release(holder)
         else:
@@ -173,17 +181,25 @@ class Int8Pack(nn.Module):
     def restore(self, holder: Holder) -> None:
         """Gives released parameters back, with the values of the packs."""
         for name, parameter, pack in zip(holder.names, self._emptied, self._packs, strict=False):
-            experts, *matrix = pack.shape
-            shape = [experts] * holder.stacked + (matrix[::-1] if holder.transposed else matrix)
-            values = pack.scales.new_empty(shape, dtype=pack.dtype)
-            for place, unpacked in zip(holder.upright(values), _unpacked(pack), strict=True):
-                place.copy_(unpacked)
+            values = _as_stored(holder, pack)
             if parameter.device == values.device:
                 storage_of(parameter).data = values
             else:
                 parameter = nn.Parameter(values, requires_grad=False)
             holder.module._parameters[name] = parameter
         self._emptied = []
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def released_weights(self, holder: Holder) -> dict[str, Tensor]:
+        """What `restore` would give back, as new tensors. Nothing of the module changes."""
+        weights = {}
+        for name, parameter, pack in zip(holder.names, self._emptied, self._packs, strict=False):
+            values = _as_stored(holder, pack)
+            weights[name] = (
+                _placed_like(parameter, values) if parameter.device == values.device else values
+            )
+        return weights
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for index, pack in enumerate(self._packs):
@@ -209,6 +225,25 @@ def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:
         yield kernels.dequantize(kernels.unpack(pack, expert), torch.float32).to(pack.dtype)
 
 
+def _as_stored(holder: Holder, pack: PackedWeights) -> Tensor:
+    """The pack's values, in the layout of the parameter that it was made from."""
+    experts, *matrix = pack.shape
+    shape = [experts] * holder.stacked + (matrix[::-1] if holder.transposed else matrix)
+    values = pack.scales.new_empty(shape, dtype=pack.dtype)
+    for place, unpacked in zip(holder.upright(values), _unpacked(pack), strict=True):
+        place.copy_(unpacked)
+    return values
+
+
+def _placed_like(parameter: Tensor, values: Tensor) -> Tensor:
+    if not is_dtensor(parameter):
+        return values
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return type(parameter).from_local(
+        values, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+
+
 def _parts(module: nn.Module) -> tuple[Int8Pack, Holder]:
     holder = holder_of(module)
     assert holder is not None
@@ -221,8 +256,7 @@ def _before_forward(module: nn.Module, arguments: object) -> None:
 
 
 def _before_reading(module: nn.Module, *_: object) -> None:
-    pack, holder = _parts(module)
-    pack.restore(holder)
+    """Does nothing. Modules that version 0.1.0 pickled name it among their hooks."""
 
 
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
@@ -236,10 +270,16 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: o
 
 def _after_reading(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
     pack, holder = _parts(module)
-    if pack._release and pack._packs:
-        for name in holder.names:
-            state[prefix + name] = state[prefix + name].detach()
-        pack.release(holder)
+    if not pack._release:
+        return
+    # The module's entries are the last. Its parameters come first among them, in their order.
+    keys = [*takewhile(lambda key: key.startswith(prefix), reversed(state))]
+    entries = {key: state.pop(key) for key in reversed(keys)}
+    # A load that broke off left the weights in place, for the next call to empty them.
+    entries |= {k: entries[k].detach() for n in holder.names if (k := prefix + n) in entries}
+    entries |= {prefix + name: w for name, w in pack.released_weights(holder).items()}
+    state.update({k: entries.pop(k) for n in module._parameters if (k := prefix + n) in entries})
+    state.update(entries)
 
 
 def _after_loading(module: nn.Module, _: object) -> None:

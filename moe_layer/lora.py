@@ -14,6 +14,9 @@ from .initialization import draw_seed, fill_like_linear_
 from .kernels import stand_in, sum_dtype
 from .pieces import is_dtensor
 
+# The least share of an update that rounding to nearest must keep, measured along the update.
+_KEPT_ENOUGH = 0.99
+
 
 def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn.Parameter]:
     """Gives both projections of every routed expert an adapter, and returns the new parameters.
@@ -55,18 +58,47 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
 
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
-    """Adds the adapters to their weights and removes them. Frozen experts are packed anew."""
-    holders = [h for _, h in holders_in(model) if hasattr(h.module, ADAPTER_SCALE)]
-    for holder in holders:
+    """Adds the adapters to their weights and removes them.
+
+    Frozen experts are packed anew. Released ones get their float weights back, to hold the sum.
+    An update too small for 16-bit weights is rounded stochastically, alike on all replicas.
+    """
+    holders = {name: h for name, h in holders_in(model) if hasattr(h.module, ADAPTER_SCALE)}
+    for name, holder in holders.items():
+        if is_dtensor(getattr(holder.module, ADAPTERS[0])) != is_dtensor(_base(holder)):
+            raise ValueError(
+                f"{name}'s adapters are sharded and its released weights are not; load a "
+                "checkpoint into a model without FSDP, and merge there"
+            )
+    for holder in holders.values():
         module, scale = holder.module, getattr(holder.module, ADAPTER_SCALE)
         factors = [local(getattr(module, name)) for name in ADAPTERS]
         with editing(holder), torch.autocast(factors[0].device.type, enabled=False):
             for name, a, b in zip(holder.names, factors[::2], factors[1::2], strict=True):
                 for expert, matrix in enumerate(holder.upright(getattr(module, name))):
-                    matrix.copy_(matrix.to(a.dtype).addmm(b[expert], a[expert], alpha=scale))
+                    _add_product_(matrix, b[expert], a[expert], scale)
         module._lora_hook.remove()
         for name in (*ADAPTERS, ADAPTER_SCALE, "_lora_hook"):
             delattr(module, name)
+
+
+def _add_product_(matrix: Tensor, b: Tensor, a: Tensor, scale: float) -> None:
+    wide = torch.promote_types(sum_dtype(matrix.dtype), a.dtype)
+    before, b, a = matrix.to(wide), b.to(wide), a.to(wide)
+    exact = before.addmm(b, a, alpha=scale)
+    matrix.copy_(exact)
+    if matrix.itemsize > 2 or matrix.is_meta:
+        return
+    # The weights lie on their dtype's grid, so rounding to nearest drops every small change.
+    update = exact - before
+    if ((matrix - before) * update).sum() < _KEPT_ENOUGH * update.square().sum():
+        # Replicas must draw alike, and one merge after another must not.
+        seed = int(b.float().contiguous().view(torch.int32).sum()) % 2**32
+        generator = torch.Generator(matrix.device).manual_seed(seed)
+        draws = torch.rand(matrix.shape, generator=generator, device=matrix.device)
+        missing = exact - matrix
+        neighbour = matrix.nextafter(torch.full_like(matrix, torch.inf).copysign_(missing))
+        matrix.copy_(neighbour.where(draws * (neighbour - matrix).abs() < missing.abs(), matrix))
 
 
 def _initial_factors(holder: Holder, rank: int) -> Sequence[Tensor]:

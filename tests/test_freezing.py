@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 import moe_layer
-from moe_layer import MoELayer, checkpoint, comm
+from moe_layer import MoELayer, checkpoint, comm, int8_pack
 from moe_layer.kernels.backends import ISA_VARIABLE
 
 X, DY = torch.randn(2, 40, 48, generator=torch.Generator().manual_seed(0))
@@ -99,6 +100,50 @@ def test_release_frees_the_floats_and_thaw_returns_the_same_parameters():
     assert_within(layer.state_dict(), wanted, 0.01)
     layer.load_state_dict(make(seed=1).state_dict())
     assert torch.equal(layer(X), make(seed=1)(X))
+
+
+def test_reading_released_weights_does_not_touch_the_layer(packings):
+    layer, seen = frozen(release=True), []
+    wanted = layer(X)
+
+    def meanwhile(*_):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append((layer.experts.down_proj, pool.submit(layer, X).result()))
+
+    # This runs in the middle of the experts' own state_dict.
+    hook = layer.experts.int8_pack.register_state_dict_pre_hook(meanwhile)
+    state = layer.state_dict()
+    hook.remove()
+    ((weight, y),) = seen
+    assert weight is None
+    assert torch.equal(y, wanted)
+    assert len(packings) == 4
+    moe_layer.thaw(layer)
+    assert_same_bits(state, layer.state_dict())
+
+
+def test_the_reading_hook_of_an_old_pickle_does_no_harm():
+    layer = frozen(release=True)
+    wanted = layer.state_dict()
+    layer.experts.register_state_dict_pre_hook(int8_pack._before_reading)
+    assert_same_bits(layer.state_dict(), wanted)
+    assert layer.experts.down_proj is None
+
+
+def test_a_pass_during_a_renewal_sees_no_half_made_pack(monkeypatch):
+    layer, real, calls, seen = frozen(release=False), CpuKernels.pack, [], []
+    layer.experts.down_proj.mul_(1)
+
+    def pack(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            seen.append(layer(X))
+        return real(*arguments)
+
+    monkeypatch.setattr(CpuKernels, "pack", pack)
+    y = layer(X)
+    assert torch.equal(y, make()(X))
+    assert torch.equal(seen[0], y)
 
 
 @either_way
@@ -279,6 +324,9 @@ def test_adapters_over_released_experts_train_under_wrappers_and_resume_alone(tm
         checkpoint.save(tmp_path, model)
         checkpoint.load(tmp_path, model)
         assert not any(name.endswith("_proj") for name, _ in model.named_parameters())
+        if wrapper == "fsdp":
+            with pytest.raises(ValueError, match="adapters are sharded and its released weights"):
+                moe_layer.merge_lora(model)
         resumed = adapted(seed=1)
         checkpoint.load(tmp_path, resumed)
         assert_within(resumed.state_dict(), alone.state_dict(), 0.01)

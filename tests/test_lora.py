@@ -105,6 +105,51 @@ def test_merging_keeps_the_output_and_leaves_plain_weights(release):
     assert error(layer(X), wanted) < (FP32_LIMIT if release is None else INT8_LIMIT)
 
 
+def with_update(size, dtype=torch.float32, release=False):
+    """A frozen layer, its down_proj, and what its adapter adds: `size` times as large."""
+    torch.manual_seed(0)
+    layer = MoELayer(small_config(hidden_size=256, expert_size=128, precision="int8"), dtype=dtype)
+    moe_layer.freeze(layer, release=release)
+    base = layer.state_dict()["experts.down_proj"].double()
+    *_, a, b = (factor.data for factor in moe_layer.add_lora(layer, 8))
+    b.mul_(size * base.norm() / (b.normal_() @ a).norm())
+    return layer, base, (b @ a).double()
+
+
+def share_kept(layer, base, update):
+    return float(((layer.experts.down_proj - base) * update).sum() / update.square().sum())
+
+
+@pytest.mark.parametrize("steps", ["merge", "merge thaw", "thaw merge"])
+def test_a_small_update_to_released_weights_is_kept(steps):
+    layer, base, update = with_update(0.003, release=True)
+    for step in steps.split():
+        {"merge": moe_layer.merge_lora, "thaw": moe_layer.thaw}[step](layer)
+    layer(torch.randn(4, 256))
+    assert error(layer.state_dict()["experts.down_proj"] - base, update) < 1e-3
+    assert layer.experts.down_proj.requires_grad == ("thaw" in steps)
+    moe_layer.freeze(layer, release=True)
+    assert layer.experts.down_proj is None
+
+
+@pytest.mark.parametrize("release", [False, True])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 5e-4), (torch.float16, 6e-5)])
+def test_an_update_below_the_dtypes_spacing_is_kept_on_average(dtype, size, release):
+    (layer, base, update), (replica, *_) = (with_update(size, dtype, release) for _ in range(2))
+    assert (((base + update).to(dtype) - base) * update).sum() < 0.5 * update.square().sum()
+    moe_layer.merge_lora(layer)
+    moe_layer.merge_lora(replica)
+    assert share_kept(layer, base, update) == pytest.approx(1, abs=0.03)
+    assert error(layer.experts.down_proj, base + update) < torch.finfo(dtype).eps / 2
+    assert torch.equal(layer.experts.down_proj, replica.experts.down_proj)
+
+
+def test_a_large_update_to_bf16_weights_is_rounded_to_nearest():
+    layer, base, update = with_update(0.05, torch.bfloat16)
+    moe_layer.merge_lora(layer)
+    assert (layer.experts.down_proj != (base + update).bfloat16()).float().mean() < 1e-3
+
+
 def test_no_merged_copy_is_kept_and_an_update_is_seen_at_once():
     layer = adapted(num_experts=4, precision="int8")
     moe_layer.freeze(layer)
