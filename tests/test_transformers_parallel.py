@@ -2,6 +2,8 @@
 
 import itertools
 import weakref
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,8 @@ from transformers.distributed import DistributedConfig
 
 import moe_layer
 from moe_layer import training
-from moe_layer.holder import local
+from moe_layer.holder import Holder, local
+from moe_layer.integrations.transformers import expert_parallel, unfused
 
 SHARED_BATCH = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
 
@@ -22,7 +25,7 @@ SHARED_BATCH = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for name in MODELS:
+    for name in (*MODELS, "Llama4Text"):
         tiny_model(name).save_pretrained(folder / name)
     return folder
 
@@ -102,6 +105,8 @@ def test_adapters_over_released_int8_experts_train_like_one_process(saved):
         ours, alone = adapted(name, **SHARED_BATCH), adapted(name)
         one_token = tokens(1)[:, :1]
         assert error(ours(one_token).logits, alone(one_token).logits) < FP32_LIMIT
+        state = {key: whole_tensor(tensor) for key, tensor in ours.state_dict().items()}
+        assert_within(state, alone.state_dict(), 0)
         # Sums in another order move a few values across an int8 step.
         assert_within(two_steps(ours), two_steps(alone), 0.01)
         for model in (ours, alone):
@@ -115,3 +120,58 @@ def test_adapters_over_released_int8_experts_train_like_one_process(saved):
         moe_layer.freeze(sharded)
     with pytest.raises(ValueError, match="wrapped already"):
         moe_layer.add_lora(sharded, 2)
+
+
+@on_ranks(2)
+def test_llama4_under_tensor_and_expert_parallelism(saved):
+    folder, experts = saved / "Llama4Text", "model.layers.*.feed_forward.experts"
+    assert_trains_like_one_process(folder, "moe_layer_float", tp_size=2)
+    plan = {f"{experts}.{name}": "grouped_gemm" for name in ("gate_up_proj", "down_proj")}
+    plan[experts] = "ep_dispatch_experts"
+    with WireTap() as tap:
+        assert_trains_like_one_process(folder, "moe_layer_float", **SHARED_BATCH, ep_plan=plan)
+    assert sum(tap.sent) > 0
+
+
+@pytest.mark.parametrize("layout", [SHARED_BATCH, {"fsdp_size": 2, "ep_size": 2}], ids=str)
+@on_ranks(2)
+def test_an_error_on_one_rank_is_raised_on_all_and_the_next_pass_is_right(saved, layout):
+    def fail(*_, **__):
+        raise KeyError("it broke")
+
+    def breaking(owner, name):
+        return lambda _: mock.patch.object(owner, name, fail)
+
+    everywhere = [
+        breaking(expert_parallel, "holder_of_experts"),
+        lambda experts: experts.register_forward_pre_hook(fail),
+    ]
+    reading = [breaking(Holder, "weights"), breaking(moe_layer.checks, "compute_dtype")]
+    own_code = [breaking(unfused, "select"), breaking(unfused, "_activate")]
+    theirs = [breaking(expert_parallel.DispatchAndCombine, "_run_their_experts")]
+    for name, implementation, faults in (
+        ("Mixtral", "moe_layer", everywhere + reading),
+        ("GptOss", "moe_layer", everywhere + reading + own_code),
+        ("Mixtral", "grouped_mm", everywhere + theirs),
+    ):
+        experts = experts_of(load(saved / name, implementation, **layout))[0]
+        inputs = torch.randn(6, 32), torch.randint(4, (6, 2)), torch.rand(6, 2)
+        wanted = experts(*inputs)
+        for fault in faults:
+            with (
+                fault(experts) if dist.get_rank() == 1 else nullcontext(),
+                pytest.raises(Exception, match="it broke"),
+            ):
+                experts(*inputs)
+            assert torch.equal(experts(*inputs), wanted)
+
+
+@on_ranks(2)
+def test_a_refused_bypass_on_one_rank_is_raised_on_all(saved):
+    for change in (lambda m: moe_layer.add_lora(m, 2), lambda m: moe_layer.freeze(m, release=True)):
+        model = load(saved / "Mixtral", "moe_layer", **SHARED_BATCH)
+        change(model)
+        if dist.get_rank() == 1:
+            model.set_experts_implementation("eager")
+        with pytest.raises(RuntimeError, match="its experts_implementation is 'eager'"):
+            model(tokens())

@@ -38,11 +38,18 @@ MODELS = {
     "GraniteMoe": {"num_local_experts": 4},
     "GptOss": {"num_local_experts": 4, "head_dim": 8},
 }
+# Those that transformers keeps outside its experts interface.
+OUTSIDERS = {
+    "Llama4Text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 40},
+    "JetMoe": {"num_local_experts": 4, "num_key_value_heads": 2, "kv_channels": 8},
+}
 
 
 def tiny_model(name, implementation="eager", **settings):
     """The same weights for every implementation."""
-    config = getattr(transformers, f"{name}Config")(**_SHARED | MODELS[name] | settings)
+    config = getattr(transformers, f"{name}Config")(
+        **_SHARED | (MODELS | OUTSIDERS)[name] | settings
+    )
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, experts_implementation=implementation)

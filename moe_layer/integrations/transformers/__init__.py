@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from ... import holder
+from . import coverage, llama4
 from .expert_parallel import DispatchAndCombine
 from .experts import find_holder, register_experts
 
@@ -19,5 +20,7 @@ register_experts("moe_layer_int8_full", precision="int8_full")
 register_experts("moe_layer_float", precision="float")
 EPImplementationInterface.register("moe_layer", DispatchAndCombine)
 holder.finders.append(find_holder)
+llama4.install()
+coverage.install()
 
 __all__ = ["register_experts"]

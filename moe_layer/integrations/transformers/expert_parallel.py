@@ -1,6 +1,8 @@
 """`ep_implementation="moe_layer"`: tokens reach their experts by our dispatch and combine."""
 
 import itertools
+import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.expert_parallel import EPImplementation
 
+from ...comm.header import sharing_faults
 from ...comm.transport import GroupTransport
 from ...eager import eager_only
 from ...training._fsdp import divide_sum_by
@@ -28,6 +31,8 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         self._experts: Any = experts
         name = f"{type(experts).__name__} {next(_layers_built)}"
         self._transport = GroupTransport(ep_mesh.get_group(), name)
+        self._own_fault: Exception | None = None
+        experts.register_forward_hook(self._share_earlier_fault, always_call=True)
         # If transformers goes on to apply FSDP, it sets a divide factor that torch misapplies.
         if any(p.dtype in (torch.float16, torch.float64) for p in experts.parameters()):
             vars(experts)["set_gradient_divide_factor"] = self._average_over_batches
@@ -36,12 +41,26 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         replicas = round(batches) * self.tp_mesh.size() // self.ep_mesh.size()
         divide_sum_by(self._experts, replicas, batches)
 
+    def _share_earlier_fault(self, module: nn.Module, arguments: object, output: object) -> None:
+        """A pre-hook's error keeps this rank from the count exchange, where the others wait.
+        torch calls this hook while it handles an error, and then raises that error again."""
+        if output is not None:
+            return
+        fault, own, self._own_fault = sys.exc_info()[1], self._own_fault, None
+        if fault is not None and fault is not own:
+            with suppress(Exception), sharing_faults(self._transport):
+                raise fault
+
     @eager_only
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self.tp_mesh.size() == 1:
-            return self._run(hidden_states, top_k_index, top_k_weights)
-        # Tensor-parallel ranks hold the same batch, so each sends a part of it.
-        y = self._run(*map(self._own_part, (hidden_states, top_k_index, top_k_weights)))
+        try:
+            y = self._run(hidden_states, top_k_index, top_k_weights)
+            return y if self.tp_mesh.size() == 1 else self._whole(y, hidden_states)
+        except Exception as fault:
+            self._own_fault = fault
+            raise
+
+    def _whole(self, y: Tensor, hidden_states: Tensor) -> Tensor:
         shape, stride = hidden_states.shape, (hidden_states.shape[1], 1)
         return DTensor.from_local(
             y, self.tp_mesh, [Shard(0)], shape=shape, stride=stride
@@ -52,12 +71,14 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         return copies.redistribute(placements=[Shard(0)]).to_local()
 
     def _run(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
-        holder, local_experts = (
-            holder_of_experts(self._experts, self._transport),
-            self.num_local_experts,
-        )
-        # Some models mark an unused slot with an id past the last.
-        expert_ids = expert_ids.where(expert_ids < local_experts * self._transport.size, -1)
+        local_experts = self.num_local_experts
+        with sharing_faults(self._transport):
+            if self.tp_mesh.size() > 1:
+                # Tensor-parallel ranks hold the same batch, so each sends a part of it.
+                x, expert_ids, probs = map(self._own_part, (x, expert_ids, probs))
+            holder = holder_of_experts(self._experts, self._transport)
+            # Some models mark an unused slot with an id past the last.
+            expert_ids = expert_ids.where(expert_ids < local_experts * self._transport.size, -1)
         if holder.bypassed:
             return through_rows(
                 holder, local_experts, x, expert_ids, probs, self._run_their_experts

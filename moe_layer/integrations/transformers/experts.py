@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
@@ -43,11 +44,18 @@ def register_experts(
     )
     options.check()
     _registered[name] = options
-    ExpertsInterface.register(name, _forward)
+    ExpertsInterface.register(name, forward)
+
+
+def is_ours(name: str | None) -> bool:
+    """Whether this `experts_implementation` is one that `register_experts` made."""
+    return name in _registered
 
 
 def find_holder(module: nn.Module) -> Holder | None:
-    marks = "has_gate", "is_transposed", "is_concatenated", "down_proj"
+    marks = ["config", "has_gate", "is_concatenated", "down_proj"]
+    if not isinstance(module, Llama4TextExperts):
+        marks.append("is_transposed")
     return holder_of_experts(module) if all(hasattr(module, mark) for mark in marks) else None
 
 
@@ -58,7 +66,7 @@ def holder_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Holder
         module,
         options._replace(activation=_activation(module)),
         transport,
-        transposed=module.is_transposed,
+        transposed=isinstance(module, Llama4TextExperts) or module.is_transposed,
         names=("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
         bypassed="" if name in _registered else f"its experts_implementation is {name!r}",
     )
@@ -76,7 +84,7 @@ def _activation(module: Any) -> Activation:
     return _UNFUSED if curve is None else Activation(curve, module.has_gate)
 
 
-def _forward(
+def forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """transformers marks a slot whose expert is on another rank with an id past the last."""
@@ -99,8 +107,9 @@ def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
                 "computes the activation or a norm in torch"
             )
         weights = holder.weights()
-    # As with transformers' own implementations, the weights' dtype decides unless autocast does.
-    rows = x if torch.is_autocast_enabled(x.device.type) else x.to(stand_in(weights.down).dtype)
+        # As in transformers' own implementations, the weights' dtype decides unless autocast does.
+        autocast = torch.is_autocast_enabled(x.device.type)
+        rows = x if autocast else x.to(stand_in(weights.down).dtype)
     if is_unfused:
         return run_unfused(holder, rows, expert_ids, probs, weights).to(x.dtype)
     y = run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights)

@@ -13,8 +13,10 @@ from ... import checks
 from ...autograd.grouped_matmul import GroupedMatmul, Product
 from ...autograd.permute import Permute, Unpermute
 from ...autograd.weights import ExpertWeights
+from ...comm.header import exchange_fault, sharing_faults
 from ...eager import eager_only
 from ...functional import combine_v2, dispatch_v2
+from ...functional._combine import _confirm
 from ...holder import Holder
 from ...kernels import Routes, Weights, select, stand_in, sum_dtype
 
@@ -27,9 +29,11 @@ def run_unfused(
     holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights
 ) -> Tensor:
     module, options, experts = holder.module, holder.options, len(weights.down)
-    dtype = checks.compute_dtype("hidden_states", x, down_proj=stand_in(weights.down))
-    kernels = select(options.backend, x.device, dtype)
-    product = Product(kernels, dtype, options.precision, options.rotate)
+    with sharing_faults(holder.transport):
+        dtype = checks.compute_dtype("hidden_states", x, down_proj=stand_in(weights.down))
+        kernels = select(options.backend, x.device, dtype)
+        product = Product(kernels, dtype, options.precision, options.rotate)
+        x = x.to(dtype)
 
     def run_rows(rows: Tensor, ids: Tensor) -> Tensor:
         offsets = torch.searchsorted(ids, torch.arange(experts + 1, device=ids.device))
@@ -46,7 +50,7 @@ def run_unfused(
         y = project(_activate(module, z), w.down, w.down_bias, w.down_a, w.down_b)
         return module._apply_post_expert_norm(y, ids) if module.has_post_expert_norm else y
 
-    return through_rows(holder, experts, x.to(dtype), expert_ids, probs, run_rows)
+    return through_rows(holder, experts, x, expert_ids, probs, run_rows)
 
 
 def _activate(module: Any, z: Tensor) -> Tensor:
@@ -70,8 +74,9 @@ def through_rows(
 ) -> Tensor:
     """Brings a row for each route to its expert, and sums the weighted results for each token."""
     transport, backend = holder.transport, holder.options.backend
-    probs = probs.to(sum_dtype(x.dtype))
-    local_ids = torch.arange(local_experts, device=x.device)
+    with sharing_faults(transport):
+        probs = probs.to(sum_dtype(x.dtype))
+        local_ids = torch.arange(local_experts, device=x.device)
     if transport.size == 1:
         checks.ids_in_range("top_k_index", expert_ids, local_experts)
         kernels, routes = select(backend, x.device, x.dtype), Routes.sort(expert_ids, local_experts)
@@ -89,5 +94,11 @@ def through_rows(
         name=transport.name,
     ).wait()
     assert got.probs is not None
-    outputs = run_rows(got.rows, local_ids.repeat_interleave(got.tokens_per_expert))
+    try:
+        outputs = run_rows(got.rows, local_ids.repeat_interleave(got.tokens_per_expert))
+    except Exception as fault:
+        # The other ranks go on to the combine, which takes a fault as a TypeError or a ValueError.
+        told = ValueError(f"{type(fault).__name__}: {fault}")
+        _confirm(None, got.plan, exchange_fault(transport, told, "forward combine"))
+        raise
     return combine_v2((outputs * got.probs[:, None]).to(x.dtype), got.plan).wait()

@@ -1,0 +1,98 @@
+"""Warning of experts that moe_layer was asked to run, and does not.
+
+transformers accepts any registered `experts_implementation` for any model, and has no hook for
+this check. So it follows the three methods after which a model's experts can be other ones.
+"""
+
+import traceback
+import warnings
+from collections.abc import Iterable
+from functools import wraps
+from typing import Any
+
+from torch import nn
+from transformers.modeling_utils import PreTrainedModel
+from transformers.quantizers.base import HfQuantizer
+
+from . import llama4
+from .experts import find_holder, is_ours
+
+_their_post_init = PreTrainedModel.post_init
+_their_setter = PreTrainedModel.set_experts_implementation
+_their_postprocess = HfQuantizer.postprocess_model
+
+
+def install() -> None:
+    PreTrainedModel.post_init = _post_init
+    PreTrainedModel.set_experts_implementation = _set_experts_implementation
+    HfQuantizer.postprocess_model = _postprocess_model
+
+
+@wraps(_their_post_init)
+def _post_init(self: Any) -> None:
+    _their_post_init(self)
+    names = self.get_experts_implementation().values()
+    if any(map(is_ours, names)) and not _is_part_of_another(self):
+        _warn_of_others(self, names)
+
+
+@wraps(_their_setter)
+def _set_experts_implementation(self: Any, experts_implementation: str | dict[str, str]) -> None:
+    _their_setter(self, experts_implementation)
+    llama4.adopt(self)
+    asked = experts_implementation
+    _warn_of_others(self, asked.values() if isinstance(asked, dict) else [asked])
+
+
+@wraps(_their_postprocess)
+def _postprocess_model(self: Any, model: Any, **options: Any) -> Any:
+    result = _their_postprocess(self, model, **options)
+    _warn_of_others(model, model.get_experts_implementation().values())
+    return result
+
+
+def _is_part_of_another(model: nn.Module) -> bool:
+    """Whether another model's constructor is building this one. A vision tower needs no experts."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    builders = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "__init__")
+    return any(isinstance(each, PreTrainedModel) and each is not model for each in builders)
+
+
+def _warn_of_others(model: nn.Module, asked: Iterable[str | None]) -> None:
+    names = list(asked)
+    ours = [name for name in names if is_ours(name)]
+    if not ours:
+        return
+    # Where parts of the model were given different names, other experts are no surprise.
+    others = _other_experts(model) if len(ours) == len(names) else []
+    if not _runs_any(model):
+        found = "has no experts that moe_layer can run"
+        found += f" (it has {', '.join(others)})" if others else ""
+    elif others:
+        found = f"has experts that moe_layer does not run ({', '.join(others)})"
+    else:
+        return
+    warnings.warn(
+        f"experts_implementation={ours[0]!r} was asked for, but {type(model).__name__} {found}. "
+        "The model's own code runs instead. Leave the option out, or put those experts on "
+        "transformers' `use_experts_implementation` or a moe_layer.MoELayer",
+        stacklevel=3,
+    )
+
+
+def _runs_any(model: nn.Module) -> bool:
+    holders = map(find_holder, model.modules())
+    return any(holder is not None and not holder.bypassed for holder in holders)
+
+
+def _other_experts(model: nn.Module) -> list[str]:
+    """The classes of modules that are named like routed experts, and that moe_layer leaves be."""
+    return sorted(
+        {
+            type(module).__name__
+            for path, module in model.named_modules()
+            if (path.endswith(".experts") or type(module).__name__.endswith("Experts"))
+            and "shared" not in path.rpartition(".")[2]
+            and not _runs_any(module)
+        }
+    )
