@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import corpus
+import divergence
 import output
 import pretrained_folder
 import torch
 import torch.distributed as dist
-from command_line import positive, positive_number, stop_if_any_failed
+from command_line import positive, positive_number, stop, stop_if_any_failed
 from machine import bf16_slowdown
+from stochastic_adam import StochasticAdam
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,6 +37,7 @@ IMPLEMENTATIONS = {
 }
 LEARNING_RATES = {"lora": 5e-4, "full": 2e-5}
 VALIDATION_WINDOWS = 8
+REMEDY = "no model was saved; try a lower --lr"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -119,28 +122,52 @@ def validate(model: Any, data: Tensor, args: argparse.Namespace) -> float:
     return sum(float(loss_of(model, w)) * len(w) for w in windows.split(args.batch)) / len(windows)
 
 
+def make_optimizer(parameters: list[nn.Parameter], rate: float, seed: int) -> torch.optim.Optimizer:
+    if any(parameter.dtype == torch.bfloat16 for parameter in parameters):
+        return StochasticAdam(parameters, rate, seed)
+    # Shared-out experts are DTensors, which cannot be updated in one call with plain tensors.
+    kinds = dict.fromkeys(map(type, parameters))
+    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
+    return torch.optim.AdamW(groups, rate, weight_decay=0, fused=True)
+
+
 def train(
     model: Any, parameters: list[nn.Parameter], data: Tensor, args: argparse.Namespace
 ) -> Iterator[float]:
     """Yields each step's loss."""
-    # Shared-out experts are DTensors, which cannot be updated in one call with plain tensors.
-    kinds = dict.fromkeys(map(type, parameters))
-    groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
     rate, warm_up = args.lr or LEARNING_RATES[args.method], math.ceil(args.steps / 10)
-    optimizer = torch.optim.AdamW(groups, rate, weight_decay=0, fused=True)
+    optimizer = make_optimizer(parameters, rate, args.seed)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warm_up, 1, 2 * (1 - step / args.steps))
     )
     batches = torch.Generator().manual_seed(args.seed)
     model.train()
-    for _ in range(args.steps):
+    for step in range(1, args.steps + 1):
         loss = loss_of(model, corpus.random_windows(data, args.batch, args.context + 1, batches))
         loss.backward()
-        training.clip_grad_norm_(model, 1.0)
+        norm = training.clip_grad_norm_(model, 1.0).item()
+        divergence.stop_unless_finite(
+            f"at step {step}", REMEDY, loss=loss.item(), gradient_norm=norm
+        )
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         yield loss.item()
+
+
+def save(model: Any, tokenizer: Any, out: Path, before: float, after: float) -> None:
+    """A model whose validation loss has risen replaces no other. The first rank decides."""
+    moe_layer.thaw(model)
+    moe_layer.merge_lora(model)
+    verdict = [divergence.has_risen(before, after) and pretrained_folder.holds_model(out)]
+    dist.broadcast_object_list(verdict)
+    folder = out / "diverged" if verdict[0] else out
+    pretrained_folder.save(folder, model, tokenizer)
+    if verdict[0]:
+        stop(
+            f"the validation loss rose from {before:.4f} to {after:.4f}, so the model in {out} "
+            f"stays, and this one is in {folder}; try a lower --lr or fewer --steps"
+        )
 
 
 def main() -> None:
@@ -155,6 +182,10 @@ def main() -> None:
     except (ImportError, OSError, ValueError) as error:
         fault = " ".join(str(error).split())
     stop_if_any_failed(fault)
+    if not args.no_save:
+        output.write(args.out, pretrained_folder.check_writable)
+    if args.metrics:
+        output.check_log(args.metrics)
     try:
         model = load_model(args, world)
         torch.manual_seed(args.seed)
@@ -175,19 +206,20 @@ def main() -> None:
         f"{len(text.training):,} tokens; {world.size} rank(s); {model.dtype} with {args.precision} "
         f"experts; training {sum(parameter.numel() for parameter in parameters):,} parameters"
     )
-    say(f"validation loss before: {validate(model, text.validation, args):.4f}")
+    before = validate(model, text.validation, args)
+    say(f"validation loss before: {before:.4f}")
     steps = train(model, parameters, text.training, args)
     bar = tqdm(steps, total=args.steps, unit="step", disable=world.rank > 0)
     for step, loss in enumerate(bar, 1):
         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         if args.metrics:
             output.log(args.metrics, [{"step": step, "loss": loss}])
-    say(f"validation loss: {validate(model, text.validation, args):.4f} nats per token")
+    after = validate(model, text.validation, args)
+    divergence.stop_unless_finite("in its last step", REMEDY, validation_loss=after)
+    say(f"validation loss: {after:.4f} nats per token")
 
     if not args.no_save:
-        moe_layer.thaw(model)
-        moe_layer.merge_lora(model)
-        pretrained_folder.save(args.out, model, tokenizer)
+        save(model, tokenizer, args.out, before, after)
         say(f"wrote {args.out}")
     say(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     dist.destroy_process_group()

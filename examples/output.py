@@ -19,11 +19,22 @@ def write(path: Path, writer: Callable[[Path], object]) -> None:
     stop_if_any_failed(fault)
 
 
+def check_log(path: Path) -> None:
+    """Stops unless `log` can write there. Earlier lines stay. All ranks call this together."""
+
+    def probe(path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+
+    write(path, probe)
+
+
 def log(path: Path, rows: Iterable[Mapping[str, float]], *, afresh: bool = False) -> None:
     """Adds a line of JSON for each row. All ranks call this together."""
 
     def add(path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if afresh:
+            path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w" if afresh else "a") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 

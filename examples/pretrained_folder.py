@@ -10,10 +10,17 @@ from safetensors import SafetensorError
 from torch.distributed.tensor import DTensor
 
 
-def check_room(folder: Path, model: Any) -> None:
-    """Before training. A model that is already there stays until the new one is whole."""
+def check_writable(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or any(folder.glob("model*.safetensors"))
+
+
+def check_room(folder: Path, model: Any) -> None:
+    """Before training. A model that is already there stays until the new one is whole."""
     needed = sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
     if (free := shutil.disk_usage(folder).free) < needed:
         raise OSError(f"the model needs {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")
@@ -29,6 +36,7 @@ def save(folder: Path, model: Any, tokenizer: Any) -> None:
     model.config.distributed_config = None
 
     def write(folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
             try:
                 tokenizer.save_pretrained(staging)

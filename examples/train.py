@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import corpus
+import divergence
 import nvidia_apex
 import output
 import torch
@@ -32,6 +33,7 @@ BLOCKS = 3
 LEARNING_RATE = 3e-3
 VALIDATION_SEQUENCES = 1024
 SAMPLE_BYTES = 240
+REMEDY = "any earlier checkpoint stays; try --resume with --precision float"
 
 
 @dataclass
@@ -134,15 +136,29 @@ def train(
         loss = model.losses(own).sum() * (world.size / (run.sequences * CONTEXT))
         loss.backward()
         training.sync_gradients(model, replica_group=world.replica_group)
-        training.clip_grad_norm_(model, 1.0)
+        norm = training.clip_grad_norm_(model, 1.0)
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps)
         optimizer.step()
         optimizer.zero_grad()
         mean_loss = total(loss) / world.size
         speed = run.sequences * CONTEXT / (time.perf_counter() - started)
+        divergence.stop_unless_finite(
+            f"at step {step}", REMEDY, loss=mean_loss, gradient_norm=norm.item()
+        )
         run.batches = batches.get_state()
         run.metrics.append({"step": step, "loss": mean_loss, "tokens_per_second": round(speed)})
         yield run.metrics[-1]
+
+
+def save(folder: Path, model: ByteModel, optimizer: torch.optim.Optimizer, run: Run) -> None:
+    """Unless the run has diverged. No loss has shown yet what the last step did to the weights."""
+    when = f"at step {len(run.metrics)}"
+    largest = torch.stack([p.detach().abs().max() for p in model.parameters()]).max().item()
+    divergence.stop_unless_finite(when, REMEDY, largest_weight=largest)
+    first, last = run.metrics[0]["loss"], run.metrics[-1]["loss"]
+    if divergence.has_risen(first, last):
+        stop(f"the run diverged {when}: its loss rose from {first:.3g} to {last:.3g}; {REMEDY}")
+    checkpoint.save(folder, model, optimizer, extra=vars(run))
 
 
 @torch.no_grad()
@@ -225,7 +241,7 @@ def main() -> None:
         )
         output.log(metrics_path, [metrics])
         if metrics["step"] % args.save_every == 0 or metrics["step"] == args.steps:
-            checkpoint.save(args.out / "checkpoint", model, optimizer, extra=vars(run))
+            save(args.out / "checkpoint", model, optimizer, run)
 
     load = torch.stack([layer.load_statistics().per_expert for layer in model.moe_layers()])
     model.eval()

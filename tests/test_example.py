@@ -11,6 +11,8 @@ import corpus
 import pytest
 from support.commands import PYTHON, ROOT, forked, mpiexec, run, torchrun
 
+from moe_layer import checkpoint
+
 TRAIN = ROOT / "examples" / "train.py"
 TEXT = "The naïve café's menu\nlists crêpes.\n" * 40
 
@@ -77,6 +79,40 @@ def test_a_resumed_run_continues_as_an_unbroken_one_on_more_ranks(cut_short, tmp
     # The balance loss is taken over each rank's batch, so it differs a little.
     on_two = losses(forked(2), shutil.copytree(out, tmp_path / "two"), "--resume")
     assert on_two == pytest.approx(wanted, rel=1e-3)
+
+
+# Multiplies the weights by the first argument after each step.
+DIVERGING = f"""
+import runpy, sys
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+sys.path.insert(0, {str(TRAIN.parent)!r})
+factor = float(sys.argv.pop(1))
+
+def spoil(optimizer, *_):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.data.mul_(factor)
+
+register_optimizer_step_post_hook(spoil)
+runpy.run_path({str(TRAIN)!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("factor", "steps", "message"),
+    [
+        ("nan", 5, "at step 4: its loss is nan"),
+        ("inf", 3, "at step 3: its largest weight is"),
+        ("10", 5, "at step 4: its loss rose"),
+    ],
+)
+def test_a_diverged_run_leaves_its_last_checkpoint(cut_short, tmp_path, factor, steps, message):
+    out = shutil.copytree(cut_short[1], tmp_path / "out")
+    (tmp_path / "diverging.py").write_text(DIVERGING)
+    arguments = factor, "--resume", "--out", out, "--steps", steps
+    done = run(*forked(2), tmp_path / "diverging.py", *arguments, status=1)
+    assert done.stderr.count(f"error: the run diverged {message}") == 1
+    assert len(checkpoint.read_extra(out / "checkpoint")["metrics"]) == 2
 
 
 def test_what_cannot_be_resumed_gets_one_line_and_loses_nothing(cut_short, tmp_path, capsys):

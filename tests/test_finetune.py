@@ -5,12 +5,18 @@ import re
 import shutil
 
 import corpus
+import output
 import pretrained_folder
 import pytest
 import torch
+from stochastic_adam import CHUNK, StochasticAdam
 from support.commands import PYTHON, ROOT, forked, mpiexec, run
+from support.oracle import error
+from support.ranks import gather, on_ranks
 from support.tiny_models import tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 FINETUNE = ROOT / "examples" / "finetune.py"
@@ -88,6 +94,94 @@ def test_full_training_of_the_last_layer_is_the_same_on_one_and_two_ranks(folder
         alone, rel=1e-3
     )
     assert {name.split(".")[2] for name in changed(folder, tmp_path)} == {"1"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_full_training_in_bf16_moves_the_weights_as_far_as_in_float32(folder, tmp_path, ranks):
+    def update(dtype):
+        options = "--method", "full", "--steps", 20, "--precision", "float", "--dtype", dtype
+        finetune(forked(ranks), folder, *options, "--out", tmp_path / dtype)
+        before, after = (
+            AutoModelForCausalLM.from_pretrained(f, dtype=dtype).state_dict()
+            for f in (folder / "model", tmp_path / dtype)
+        )
+        return {name: after[name].double() - before[name] for name in before}
+
+    got, wanted = update("bfloat16"), update("float32")
+    for kind in (".experts.", ".self_attn."):
+        names = [name for name in got if kind in name]
+        along = sum((got[name] * wanted[name]).sum() for name in names)
+        assert along / sum(wanted[name].square().sum() for name in names) > 0.85
+
+
+def test_stochastic_adam_follows_adam_in_weights_and_moments():
+    """The gradient fades, so the second moment must decay by a thousandth at a time."""
+    start, gradient = torch.randn(2, 4096).bfloat16()
+    ours, exact = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
+    optimizers = StochasticAdam([ours], 2e-4), torch.optim.Adam([exact], 2e-4)
+    for step in range(300):
+        ours.grad = gradient if step < 10 else gradient / 64
+        exact.grad = ours.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+    got, wanted = (weight.detach() - start.float() for weight in (ours, exact))
+    assert (got * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.1)
+    state, exact_state = optimizers[0].state[ours], optimizers[1].state[exact]
+    assert state["square"].dtype == state["mean"].dtype == torch.bfloat16
+    assert error(state["square"], exact_state["exp_avg_sq"]) < 0.06
+    assert error(state["mean"], exact_state["exp_avg"]) < 0.02
+
+
+@on_ranks(2)
+def test_stochastic_adam_keeps_replicas_equal_beside_uneven_shards():
+    mesh, ones = init_device_mesh("cpu", (2,)), torch.ones(3, CHUNK, dtype=torch.bfloat16)
+    shared_out = torch.nn.Parameter(distribute_tensor(ones, mesh, [Shard(0)]))
+    replicated, wide = torch.nn.Parameter(ones.clone()), torch.nn.Parameter(torch.ones(5))
+    optimizer = StochasticAdam([shared_out, replicated, wide], 1e-4)
+    torch.manual_seed(torch.distributed.get_rank())
+    for _ in range(3):
+        for parameter in (shared_out, replicated, wide):
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+    assert torch.equal(*gather(replicated))
+    for weight in (shared_out.full_tensor(), replicated, wide):
+        assert (1 - weight.double()).mean().item() == pytest.approx(3e-4, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "message"),
+    [
+        (2, "--steps 3 --lr 1e30", "diverged at step 2"),
+        (1, "--steps 1 --lr 1e30", "diverged in its last step"),
+        (2, "--steps 3 --lr 3 --method full", "validation loss rose"),
+    ],
+)
+def test_a_diverged_run_leaves_the_earlier_model(folder, tmp_path, ranks, options, message):
+    out = shutil.copytree(folder / "model", tmp_path / "out")
+    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    done = finetune(forked(ranks), folder, *options.split(), "--out", out, status=1)
+    assert done.stderr.count(message) == 1
+    assert "Traceback" not in done.stderr
+    assert {path.name: path.read_bytes() for path in out.iterdir() if path.is_file()} == before
+    assert (out / "diverged" / "model.safetensors").exists() == ("rose" in message)
+
+
+@pytest.mark.parametrize("option", ["--out", "--metrics"])
+def test_an_unwritable_path_is_found_before_the_model_is_loaded(folder, tmp_path, option):
+    weightless = shutil.copytree(folder / "model", tmp_path / "model")
+    (weightless / "model.safetensors").unlink()
+    options = "--model", weightless, "--out", tmp_path / "out", option, folder / "text" / "below"
+    (line,) = finetune(forked(), folder, *options, status=1).stderr.splitlines()
+    assert f"cannot write {folder / 'text' / 'below'}" in line
+
+
+@on_ranks(1)
+def test_a_log_whose_folder_is_gone_is_not_begun_again(tmp_path):
+    output.log(tmp_path / "run" / "log", [{"step": 1}], afresh=True)
+    shutil.rmtree(tmp_path / "run")
+    with pytest.raises(SystemExit):
+        output.log(tmp_path / "run" / "log", [{"step": 2}])
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_save_that_fails_is_told_once_and_leaves_the_earlier_model(folder, tmp_path):
