@@ -8,6 +8,7 @@ BIN := .venv/bin
 NEWEST := build/newest
 TORCH := torch==2.13.0
 NPU_WHEEL := build/wheels/torch_npu-2.13.0-cp311-cp311-manylinux_2_28_x86_64.whl
+OLDEST_TRITON := build/triton-3.6
 CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
 CONFIGURE_CHECK := cmake -S . -G "Unix Makefiles" --log-level=WARNING -DMOE_LAYER_CHECK=ON -DCMAKE_BUILD_TYPE=Release
 ARM_CXX ?= aarch64-linux-gnu-g++
@@ -41,7 +42,7 @@ PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 
 test: .venv/all.installed $(NPU_WHEEL)
 	$(PYTEST) --dist loadfile -m "not slow" $(TEST_ARGS)
 
-test-slow: .venv/all.installed $(NPU_WHEEL)
+test-slow: .venv/all.installed $(NPU_WHEEL) $(OLDEST_TRITON).installed
 	$(PYTEST) --dist loadfile -m slow $(TEST_ARGS)
 
 # In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
@@ -133,6 +134,11 @@ clean:
 $(NPU_WHEEL): | .venv/torch.installed
 	$(BIN)/pip download --quiet --no-deps --only-binary=:all: --python-version 3.11 \
 	  --platform manylinux_2_28_x86_64 --dest $(@D) torch-npu==2.13.0
+
+# The kernels are compiled with this too, beside the environment's own triton.
+$(OLDEST_TRITON).installed: | .venv/torch.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0
+	touch $@
 
 build/sanitized.installed: .venv/all.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized \

@@ -1,7 +1,9 @@
 """The kernels, compiled for GPUs that are not here.
 
-Each kernel is compiled once with each tile. MOE_LAYER_EVERY_VARIANT=1 adds the other dtypes,
-activations and forms of weights, which takes several minutes.
+The launches of full-size steps are compiled with the environment's triton and with the oldest that
+we support. The former also compiles each kernel once with each of its other tiles.
+MOE_LAYER_EVERY_VARIANT=1 adds the other dtypes, activations and forms of weights, which takes
+several minutes.
 """
 
 import json
@@ -9,13 +11,16 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.commands import PYTHON, run
+from support.commands import PYTHON, ROOT, run
 
-SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+from moe_layer.kernels.triton import _OLDEST_TRITON
+
+SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227, "gfx942": 64}
 INT8_INSTRUCTION = {
     "sm_80": ("mma.sync", ".s32.s8.s8"),
     "sm_90": ("wgmma.mma_async", ".s32.s8.s8"),
     "sm_100": ("tcgen05.mma", "kind::i8"),
+    "sm_103": ("mma.sync", ".s32.s8.s8"),
     "gfx942": ("v_mfma_i32", "_i8"),
 }
 JOBS = {
@@ -27,10 +32,12 @@ JOBS = {
 }
 QUANTIZERS = {"quantize_rows", "quantize_columns"}
 OTHERS = QUANTIZERS | {"dequantize_rows", "add_rows", "list_rows", "_write_addresses"}
+FULL_SIZE = "qwen3", "mixtral", "deepseek-v3", "operators"
 EACH_TILE = (
-    *("--each-tile-once", "int8", "few rows", "unaligned", "router", "transposed"),
-    *("full", "full, few rows", "full, unaligned"),
+    *(*FULL_SIZE, "--each-tile-once", "few rows", "unaligned", "transposed"),
+    *("full, few rows", "full, unaligned"),
 )
+OLDEST = ".".join(map(str, _OLDEST_TRITON))
 
 pytestmark = [
     pytest.mark.parametrize("architecture", SHARED_KIB),
@@ -39,16 +46,27 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def compiled():
+def compile_all(scenarios, *paths):
     def compile_for(architecture):
-        which = () if os.environ.get("MOE_LAYER_EVERY_VARIANT") == "1" else EACH_TILE
-        script = "tests/support/ahead_of_time.py"
-        lines = run(*PYTHON, script, architecture, *which, TRITON_INTERPRET="0").stdout.splitlines()
+        command = *PYTHON, "tests/support/ahead_of_time.py", architecture, *scenarios
+        path = os.pathsep.join(map(str, (*paths, ROOT)))
+        lines = run(*command, TRITON_INTERPRET="0", PYTHONPATH=path).stdout.splitlines()
         return list(map(json.loads, lines))
 
     with ThreadPoolExecutor(2) as pool:
         return dict(zip(SHARED_KIB, pool.map(compile_for, SHARED_KIB), strict=True))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return compile_all(() if os.environ.get("MOE_LAYER_EVERY_VARIANT") == "1" else EACH_TILE)
+
+
+@pytest.fixture(scope="module")
+def compiled_by_the_oldest():
+    folder = ROOT / "build" / f"triton-{OLDEST}"
+    assert folder.exists(), f"run `make build/{folder.name}.installed`, as `make test-slow` does"
+    return compile_all(FULL_SIZE, folder)
 
 
 def with_tile(kernels, name, tile):
@@ -87,7 +105,7 @@ def test_int8_products_use_the_int8_matrix_instruction(compiled, architecture):
 
 
 def test_quantising_along_a_strided_axis_moves_no_single_values(compiled, architecture):
-    kernels = [k for k in compiled[architecture] if k["scenario"] == "full" and k["transposed"]]
+    kernels = [k for k in compiled[architecture] if k["scenario"] == "qwen3" and k["transposed"]]
     assert {kernel["kernel"] for kernel in kernels} == QUANTIZERS
     for kernel in kernels:
         assert kernel["matrix"], kernel
@@ -98,6 +116,16 @@ def test_kernels_fit_in_shared_memory_and_registers(compiled, architecture):
     for kernel in compiled[architecture]:
         assert kernel["shared"] <= SHARED_KIB[architecture] << 10, kernel
         assert kernel["spilt"] == 0 or architecture == "gfx942", kernel
+
+
+def test_full_size_steps_compile_and_fit_with_the_oldest_triton(
+    compiled_by_the_oldest, architecture
+):
+    kernels = compiled_by_the_oldest[architecture]
+    assert {kernel["kernel"] for kernel in kernels} == JOBS.keys() | OTHERS
+    for kernel in kernels:
+        assert kernel["triton"].startswith(f"{OLDEST}."), kernel
+        assert kernel["shared"] <= SHARED_KIB[architecture] << 10, kernel
 
 
 def test_no_kernel_uses_atomics_or_tf32(compiled, architecture):

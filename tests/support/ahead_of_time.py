@@ -1,9 +1,10 @@
 """Compiles, for a GPU that is not there, what real steps of the layer would launch on it.
 
-    python tests/support/ahead_of_time.py sm_90 [--each-tile-once] [SCENARIO ...]
+    PYTHONPATH=. python tests/support/ahead_of_time.py sm_90 [SCENARIO | --each-tile-once ...]
 
 prints a line of JSON for each distinct kernel. Launches take Triton's own way to `triton.compile`,
-so the `ASTSource` has the constants and alignments that it would have on the device.
+so the `ASTSource` has the constants and alignments that it would have on the device. Scenarios
+after `--each-tile-once` leave out a kernel that has been compiled with the same tile.
 """
 
 import json
@@ -11,21 +12,46 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
+from typing import get_args
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import moe_layer
+from benchmarks.gpu import SHAPES
 from moe_layer import MoEConfig, MoELayer
-from moe_layer.kernels import Activation, Matrices, OuterProduct, Routes
+from moe_layer.functional import grouped_matmul, merged_matmul
+from moe_layer.kernels import Activation, Matrices, OuterProduct, Precision, Routes
 from moe_layer.kernels import triton as package
 from moe_layer.kernels.triton.kernels import TritonKernels
 from moe_layer.kernels.triton.launch import Launcher
 
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma)[\w.:]*"
 NARROW_ACCESS = r"(?:ld|st)\.global\.b(?:8|16)|(?:global|buffer)_(?:load|store)_[us]?(?:byte|short)"
+
+
+def full_size(name):
+    """A step in each precision, on meta tensors."""
+    shape = SHAPES[name]
+    for precision in get_args(Precision):
+        config = MoEConfig(*shape[1:], backend="triton", precision=precision)
+        x = torch.empty(shape[:2], dtype=torch.bfloat16, device="meta", requires_grad=True)
+        MoELayer(config, None, "meta", x.dtype)(x).backward(torch.empty_like(x))
+
+
+def operators(precision="float"):
+    """Neither gathers. `merged_matmul` sums its input's gradient in float32."""
+    x, stack, first, second = (
+        torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+        for shape in ((512, 2048), (4, 768, 2048), (2048, 768), (2048, 768))
+    )
+    options = {"precision": precision, "backend": "triton"}
+    results = [grouped_matmul(x, stack, [128] * 4, **options)]
+    results += merged_matmul(x, [first, second], **options)
+    torch.autograd.backward(results, [*map(torch.empty_like, results)])
 
 
 def step(tokens=512, hidden=2048, width=768, dtype=torch.bfloat16, prepare=None, **options):
@@ -41,11 +67,6 @@ def step(tokens=512, hidden=2048, width=768, dtype=torch.bfloat16, prepare=None,
 
 def full_step(**options):
     step(precision="int8_full", **options)
-
-
-def router():
-    x, weights = (torch.empty(*shape, 2048, dtype=torch.bfloat16) for shape in ([512], [1, 64]))
-    package.kernels_for(None).matmul(x, weights, torch.tensor([0, 512]), torch.float32)
 
 
 def transposed():
@@ -96,12 +117,12 @@ def curves():
 
 
 SCENARIOS = {
-    "int8": step,
+    **{name: partial(full_size, name) for name in ("qwen3", "mixtral", "deepseek-v3")},
+    "operators": operators,
+    "operators, full": lambda: operators("int8_full"),
     "few rows": lambda: step(tokens=16, width=64),
     "unaligned": lambda: step(hidden=130, width=57),
-    "router": router,
     "transposed": transposed,
-    "full": full_step,
     "full, few rows": lambda: full_step(tokens=16, width=32),
     "full, unaligned": lambda: full_step(hidden=130, width=57),
     "full, tails": lambda: full_step(hidden=2880, width=2880),
@@ -109,7 +130,6 @@ SCENARIOS = {
     "full, float16": lambda: full_step(dtype=torch.float16, rotate=False),
     "full, adapters": lambda: full_step(prepare=adapt, bias=True),
     "full, sizes of 1": lambda: full_step(tokens=1, hidden=1, width=1),
-    "float": lambda: step(precision="float"),
     "separate": separate_matrices,
     "float32": lambda: step(dtype=torch.float32, precision="float"),
     "float16": lambda: step(dtype=torch.float16, rotate=False),
@@ -143,6 +163,7 @@ def describe(compiled, arguments, options):
     code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
     registers, spilt = resources(compiled)
     return {
+        "triton": triton.__version__,
         "kernel": compiled.name,
         "dtype": str(arguments[0].dtype),
         "transposed": is_transposed(compiled.name, arguments),
@@ -158,8 +179,15 @@ def describe(compiled, arguments, options):
     }
 
 
+def let_meta_tensors_through():
+    """Autocast refuses them. They also all lie at address 0, which would hide from backward how
+    much it holds, and so the weight gradients that it sums early, in float32."""
+    torch.is_autocast_enabled = lambda kind=None: False
+    address = torch.Tensor.data_ptr
+    torch.Tensor.data_ptr = lambda t: address(t) + t.is_meta * (t.untyped_storage()._cdata << 8)
+
+
 def main(architecture, *words):
-    scenarios = [word for word in words if word != "--each-tile-once"]
     if architecture.startswith("sm_"):
         target = GPUTarget("cuda", int(architecture[3:]), 32)
     else:
@@ -171,27 +199,33 @@ def main(architecture, *words):
             get_current_stream=lambda device: 0,
         )
     )
-    seen = set()
+    seen, each_tile_once = set(), False
 
     class Compiler(Launcher):
         def __call__(self, kernel, grid, *arguments, **options):
-            if "--each-tile-once" in words:
-                tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
-                tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
-                if (key := (kernel.__name__, arguments[0].dtype, *tile)) in seen:
-                    return
-                seen.add(key)
+            tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
+            tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
+            if (key := (kernel.__name__, arguments[0].dtype, *tile)) in seen and each_tile_once:
+                return
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             if compiled.hash not in seen:
-                seen.add(compiled.hash)
                 facts = describe(compiled, arguments, options)
                 print(json.dumps({"scenario": scenario} | facts), flush=True)
+            seen.update((key, compiled.hash))
 
-    # Few multiprocessors, so that four experts fill them as a full-size layer fills a GPU.
-    kernels = TritonKernels(Compiler(torch.device("cpu"), architecture, 8))
-    package.why_not, package.kernels_for = lambda device: None, lambda device: kernels
-    for scenario in scenarios or SCENARIOS:
-        SCENARIOS[scenario]()
+    # Four experts fill eight multiprocessors as a full-size layer fills a GPU.
+    kernels = {
+        kind: TritonKernels(Compiler(torch.device(kind), architecture, multiprocessors))
+        for kind, multiprocessors in (("cpu", 8), ("meta", 132))
+    }
+    package.why_not = lambda device: None
+    package.kernels_for = lambda device: kernels[device.type if device else "cpu"]
+    let_meta_tensors_through()
+    for scenario in words or SCENARIOS:
+        if scenario == "--each-tile-once":
+            each_tile_once = True
+        else:
+            SCENARIOS[scenario]()
 
 
 if __name__ == "__main__":
