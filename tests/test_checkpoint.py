@@ -10,6 +10,7 @@ import resource
 import shutil
 import signal
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.memory import heap_bytes
 from support.models import Model, backward, number_experts, whole, wrap
 from support.oracle import assert_same_bits, assert_within, transparent_layer
 from support.ranks import on_ranks, world
@@ -27,8 +29,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from moe_layer import MoEConfig, MoELayer, checkpoint, comm, training
-from moe_layer.checkpoint import CheckpointError, _folder
+from moe_layer import MoEConfig, MoELayer, add_lora, checkpoint, comm, training
+from moe_layer.checkpoint import CheckpointError, _folder, _reading
 
 SAMPLES = Path(__file__).with_name("samples")
 MANIFEST = "moe_checkpoint.json"
@@ -377,9 +379,9 @@ def test_loading_runs_no_code_from_a_checkpoint(tmp_path):
     manifest, trap = _folder.read_manifest(tmp_path), _MakesFolder(tmp_path / "ran")
 
     def reseal():
-        _folder.commit(
-            manifest._replace(files={n: _folder.seal(manifest.folder / n) for n in manifest.files})
-        )
+        fields = json.loads((tmp_path / MANIFEST).read_text())
+        fields["files"] = {n: _folder.finish_file(manifest.folder / n) for n in manifest.files}
+        (tmp_path / MANIFEST).write_text(json.dumps(fields))
 
     (manifest.folder / ".metadata").write_bytes(pickle.dumps(trap))
     reseal()
@@ -432,3 +434,128 @@ def test_saving_works_with_the_writer_of_torch_2_11(tmp_path):
 def test_arguments_in_torchs_order_get_one_line(function, tmp_path):
     with pytest.raises(CheckpointError, match=r"^cannot \w+ a checkpoint: path must .* Linear$"):
         function(nn.Linear(2, 2), tmp_path)
+
+
+def adapted(alpha, group=None):
+    model = Model(group)
+    for factor in add_lora(model, 2, alpha)[1::2]:
+        nn.init.constant_(factor, 0.1)
+    return model
+
+
+def test_loras_alpha_is_restored(tmp_path):
+    saved, loaded, x = adapted(32), adapted(None), torch.randn(8, 16)
+    assert not torch.equal(loaded(x), saved(x))
+    checkpoint.save(tmp_path, saved)
+    loaded.layers[0].experts = checkpoint_wrapper(loaded.layers[0].experts)
+    checkpoint.load(tmp_path, loaded)
+    assert torch.equal(loaded(x), saved(x))
+
+    # As earlier releases wrote it.
+    fields = json.loads((tmp_path / MANIFEST).read_text())
+    values = torch.load(file := tmp_path / fields["folder"] / "values.pt")
+    del values["lora_scales"]
+    torch.save(values, file)
+    fields["files"]["values.pt"] = _folder.finish_file(file)
+    (tmp_path / MANIFEST).write_text(json.dumps(fields))
+    checkpoint.load(tmp_path, loaded := adapted(6))
+    assert loaded.layers[1].experts.lora_scale == 3
+
+
+@on_ranks(2)
+def test_what_is_taken_from_one_rank_is_compared(tmp_path):
+    rank = dist.get_rank()
+    with pytest.raises(CheckpointError, match=r"agree on the LoRA alpha of layers.0.experts"):
+        checkpoint.save(tmp_path, adapted(1 + rank, world()))
+    with pytest.raises(CheckpointError, match=r"different values of .*each pipeline stage a group"):
+        checkpoint.save(tmp_path, Model(seed=rank))
+    for name in ("layers.1.experts.down_proj", "head.bias"):
+        for in_optimizer in (False, True):
+            model, optimizer = trained()
+            tensor = model.get_parameter(name)
+            tensor = optimizer.state[tensor]["exp_avg"] if in_optimizer else tensor.data
+            tensor.view(-1)[-1] += rank * 0.01
+            with pytest.raises(CheckpointError, match=rf"values of \S*{name}\S*, and only"):
+                checkpoint.save(tmp_path, model, optimizer)
+    assert not list(tmp_path.iterdir())
+
+    def build(shift):
+        model = nn.Sequential(Model(**BALANCED), nn.BatchNorm1d(3))
+        model.mask = nn.Parameter(torch.tensor([-torch.inf, torch.nan, 0]))
+        model[1](torch.arange(6.0).view(2, 3) * (1 + shift))
+        return model
+
+    def assert_first_ranks_is_stored(model):
+        checkpoint.save(tmp_path, model)
+        checkpoint.load(tmp_path, loaded := build(5))
+        torch.testing.assert_close(
+            loaded.state_dict(), build(0).state_dict(), rtol=0, atol=0, equal_nan=True
+        )
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the ranks differ")
+        assert_first_ranks_is_stored(build(rank))
+    model = build(0)
+    model[0].layers[0].router.expert_bias += rank
+    model[0].head.weight.data *= 1 + rank * 2**-23
+    with pytest.warns(match=r"differ in model/0.head.weight, model/0.layers.0.router.expert_bias;"):
+        assert_first_ranks_is_stored(model)
+
+
+@on_ranks(4)
+def test_stages_whose_experts_are_spread_need_a_group_each(tmp_path):
+    group, stage = dist.new_subgroups(2)[0], dist.get_rank() // 2
+    model = Model(group)
+    model.layers[0].experts.down_proj.data += dist.get_rank() == 3
+    with pytest.raises(CheckpointError, match=r"values of model/layers.0.experts.down_proj, and"):
+        checkpoint.save(tmp_path, model)
+    checkpoint.save(tmp_path / str(stage), model, process_group=group)
+    checkpoint.load(tmp_path / str(stage), loaded := Model(group, seed=1), process_group=group)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+
+
+@on_ranks(8)
+def test_eight_ranks_load_one_ranks_chunks_in_little_memory(tmp_path):
+    def build(group):
+        layer = MoELayer(MoEConfig(256, 256, 16, 2), group)
+        return layer, torch.optim.SGD(layer.parameters(), momentum=0.9)
+
+    def measured(window, buffer, readinto=_reading._Window.readinto):
+        nonlocal peak
+        peak = max(peak, heap_bytes())  # memory is highest when there is a buffer to read into
+        return readinto(window, buffer)
+
+    alone, _ = dist.new_subgroups(1)
+    saved, optimizer = build(None)
+    for parameter in saved.parameters():
+        optimizer.state[parameter]["momentum_buffer"] = -parameter.detach()
+    if dist.get_rank() == 0:
+        checkpoint.save(tmp_path, saved, optimizer, process_group=alone)
+    layer, optimizer = build(world())
+    dist.barrier()
+    with mock.patch.object(_reading._Window, "readinto", measured):
+        before, peak = heap_bytes(), 0
+        checkpoint.load(tmp_path, layer, optimizer)
+    share = 2 * sum(parameter.nbytes for parameter in layer.parameters())
+    assert share < peak - before < 2 * share
+    for name, own in layer.experts.named_parameters():
+        assert torch.equal(own, saved.experts.get_parameter(name).chunk(8)[dist.get_rank()])
+        assert torch.equal(optimizer.state[own]["momentum_buffer"], -own)
+
+
+@on_ranks(2)
+def test_a_part_of_a_chunk_is_read_whatever_its_strides_and_dtype(tmp_path):
+    mesh, alone = init_device_mesh("cpu", (2,)), dist.new_subgroups(1)[0]
+    path, counting = tmp_path / str(dist.get_rank()), torch.arange(105.0).view(3, 5, 7)
+    for order, dtype in zip(
+        itertools.permutations(range(3)),
+        itertools.cycle([torch.bfloat16, torch.int8, torch.float64]),
+    ):
+        wanted, model = counting.permute(order), nn.Module()
+        model.register_buffer("values", wanted.to(dtype))
+        checkpoint.save(path, model, process_group=alone)
+        for axis, block in itertools.product(range(3), (8, 100, 1000)):
+            model.values = distribute_tensor(torch.zeros(wanted.shape), mesh, [Shard(axis)])
+            with mock.patch.object(_reading, "_BLOCK_BYTES", block):
+                checkpoint.load(path, model, process_group=alone)
+            assert torch.equal(model.values.full_tensor(), wanted)

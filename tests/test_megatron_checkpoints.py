@@ -7,6 +7,9 @@ from megatron_gpt import stock_spec
 from support import gpt
 from support.ranks import on_ranks
 
+from moe_layer import checkpoint
+
+LAYOUT = checkpoint.ExpertLayout(stacked=True, gate_up="concatenated", transposed=False)
 BIAS = {"add_bias_linear": True}
 # The balance loss is a mean over each rank's tokens, which would differ between layouts.
 NO_BALANCE = {"moe_aux_loss_coeff": 0.0}
@@ -86,3 +89,31 @@ def test_the_distributed_optimizer_sees_the_buffers_of_stock():
     assert len(places) == 2
     assert places == stock_places
     assert all(map(torch.equal, values, stock_values))
+
+
+@on_ranks(2)
+def test_our_own_checkpoints_store_a_megatron_model_whole_or_refuse_it(tmp_path):
+    def build(seed, **layout):
+        return gpt.make_trainer(gpt.ours, gpt.start(**layout), weights_seed=seed).gpt
+
+    saved, loaded, imported = build(1), build(2), build(3)
+    checkpoint.save(tmp_path, saved)
+    checkpoint.load(tmp_path, loaded)
+    state = checkpoint.export_state_dict(saved, LAYOUT)
+    checkpoint.import_state_dict(imported, state, LAYOUT)
+    for model in (loaded, imported):
+        assert all(map(torch.equal, model.parameters(), saved.parameters()))
+    dense = {key: value for key, value in state.items() if ".experts." not in key}
+    with pytest.raises(checkpoint.CheckpointError, match=r"lacks \S*experts"):
+        checkpoint.import_state_dict(imported, dense, LAYOUT, strict=False)
+
+    for layout in ({"ep": 2}, {"etp": 2}, {"tp": 2, "etp": 1}):
+        model = build(1, **layout)
+        for function, *arguments in [
+            (checkpoint.save, tmp_path, model),
+            (checkpoint.load, tmp_path, model),
+            (checkpoint.export_state_dict, model, LAYOUT),
+            (checkpoint.import_state_dict, model, state, LAYOUT),
+        ]:
+            with pytest.raises(checkpoint.CheckpointError, match=r"mlp over .*dist_checkpointing"):
+                function(*arguments)

@@ -7,8 +7,9 @@ import torch
 
 from ..pieces import Piece
 from ..router import Router
-from ._errors import CheckpointError, Ranks, check_shape
+from ._errors import CheckpointError, check_shape
 from ._model import ModelState
+from ._ranks import Ranks
 
 
 class StoredCounters:

@@ -2,19 +2,30 @@
 
 Each save writes a folder of its own. The manifest names the current one and lists its files, so
 renaming a new manifest over the old one is the only moment at which a checkpoint changes.
+
+Saves that run at once rely only on that rename being atomic. A folder's first file is its ticket,
+which later takes the manifest's text and is renamed. It is never made twice, so whoever removes it
+knows that the folder cannot become the checkpoint any more. A lock on the ticket only asks others
+to leave it alone: where locks do not work, the later save makes the earlier one fail.
 """
 
+import errno
 import hashlib
 import json
 import os
 import re
+import sys
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import BinaryIO, NamedTuple, TypedDict
 
+from . import _signals
 from ._errors import CheckpointError
+
+if sys.platform != "win32":
+    import fcntl
 
 VERSION = 1
 MANIFEST = "moe_checkpoint.json"
@@ -23,9 +34,19 @@ VALUES = "values.pt"
 TORCH_METADATA = ".metadata"
 
 _FORMAT = "moe_layer.checkpoint"
+_TICKET = "manifest.tmp"
 # Nothing else is ever read or deleted.
 _FOLDER = re.compile(r"moe-[0-9a-f]{32}")
 _FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|index\.json|values\.pt|manifest\.tmp")
+_CANNOT_SYNC = (
+    errno.EACCES,
+    errno.EBADF,
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EPERM,
+    errno.EROFS,
+)
 
 
 class Seal(TypedDict):
@@ -37,25 +58,20 @@ class Manifest(NamedTuple):
     folder: Path
     files: dict[str, Seal]
 
-    def verify(self, names: Iterable[str]) -> None:
-        for name in names:
-            file, wanted = self.folder / name, self.files[name]
-            if not file.is_file():
-                raise CheckpointError(f"{file} is missing")
-            if (size := file.stat().st_size) != wanted["bytes"]:
-                raise CheckpointError(
-                    f"{file} has {size} bytes, but {MANIFEST} says {wanted['bytes']}"
-                )
-            if seal(file) != wanted:
-                raise CheckpointError(f"{file} is damaged: it fails its checksum in {MANIFEST}")
+    def is_current(self) -> bool:
+        """True unless the manifest is known to name another folder by now."""
+        with suppress(CheckpointError, OSError):
+            return read_manifest(self.folder.parent).folder == self.folder
+        return True
 
 
-def seal(file: Path) -> Seal:
+def seal(stream: BinaryIO) -> Seal:
     digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
-            digest.update(block)
-        return Seal(bytes=stream.tell(), sha256=digest.hexdigest())
+    stream.seek(0)
+    while block := stream.read(1 << 18):
+        digest.update(block)
+        _signals.deliver()
+    return Seal(bytes=stream.tell(), sha256=digest.hexdigest())
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -83,69 +99,137 @@ def read_manifest(path: Path) -> Manifest:
     return Manifest(path / fields["folder"], files)
 
 
-def begin(path: Path) -> str:
-    """Makes the folder for a new save, and returns its name."""
-    path.mkdir(parents=True, exist_ok=True)
-    try:
-        _remove(_folders(path) - {read_manifest(path).folder})  # left by saves that were killed
-    except CheckpointError:
-        if os.path.lexists(path / MANIFEST) and not _folders(path):
-            raise CheckpointError(f"{path / MANIFEST} exists, and is no checkpoint's") from None
-    folder = path / f"moe-{uuid.uuid4().hex}"
-    folder.mkdir()
-    return folder.name
-
-
-def write(file: Path, content: bytes) -> None:
-    with file.open("wb") as stream:
-        stream.write(content)
-        stream.flush()
+def finish_file(file: Path) -> Seal:
+    """Puts a closed file on disk, whoever wrote it, and seals it."""
+    with file.open("r+b") as stream:
         os.fsync(stream.fileno())
+        return seal(stream)
 
 
-def commit(manifest: Manifest) -> None:
-    """Makes a folder the checkpoint, once it is on disk, and then removes the previous one."""
-    folder, path = manifest.folder, manifest.folder.parent
-    for name in manifest.files:
-        if not (folder / name).is_file():
-            raise CheckpointError(f"{folder / name} is missing; all ranks must see the same folder")
-    fields = {"format": _FORMAT, "version": VERSION, "folder": folder.name, "files": manifest.files}
-    write(folder / "manifest.tmp", json.dumps(fields, indent=1).encode())
-    _sync(folder, path)
-    os.replace(folder / "manifest.tmp", path / MANIFEST)
-    _sync(path, path.parent)
-    _remove(_folders(path) - {folder})
+class Draft:
+    """The folder of a save that is under way. The first rank owns it."""
+
+    def __init__(self, path: Path) -> None:
+        made = [folder for folder in path.absolute().parents if not folder.exists()]
+        self._parents = [folder.parent for folder in (path.absolute(), *made)]
+        path.mkdir(parents=True, exist_ok=True)
+        # Listed before ours exists, so that two saves cannot each make the other fail.
+        earlier = _folders(path)
+        if os.path.lexists(path / MANIFEST) and not earlier:
+            try:
+                read_manifest(path)
+            except CheckpointError:
+                raise CheckpointError(f"{path / MANIFEST} exists, and is no checkpoint's") from None
+        while not self._claim(path / f"moe-{uuid.uuid4().hex}"):
+            pass
+        _clear(earlier)
+
+    def _claim(self, folder: Path) -> bool:
+        """False if another save cleared the folder away before its ticket was locked."""
+        self.folder = folder
+        folder.mkdir()
+        try:
+            self._ticket = (folder / _TICKET).open("xb")
+        except FileNotFoundError:
+            return False
+        if _lock(self._ticket) and (folder / _TICKET).exists():
+            return True
+        self.close()
+        return False
+
+    def commit(self, files: dict[str, Seal]) -> None:
+        """Makes the folder the checkpoint once it is on disk, and then removes the previous one."""
+        folder, path = self.folder, self.folder.parent
+        fields = {"format": _FORMAT, "version": VERSION, "folder": folder.name, "files": files}
+        with writing_to(folder):
+            for name in files:
+                if not (folder / name).is_file():
+                    raise CheckpointError(
+                        f"{folder / name} is missing; all ranks must see the same folder"
+                    )
+            self._ticket.write(json.dumps(fields, indent=1).encode())
+            self._ticket.flush()
+            os.fsync(self._ticket.fileno())
+            _sync(folder, path, *self._parents)
+            if sys.platform == "win32":
+                self._ticket.close()  # an open file cannot be renamed there
+            os.replace(folder / _TICKET, path / MANIFEST)
+        self._ticket.close()
+        _sync(path)
+        _clear(_folders(path) - {folder})
+
+    def close(self) -> None:
+        """Removes the folder, unless it is the checkpoint."""
+        with suppress(OSError):
+            self._ticket.close()
+        _clear([self.folder])
 
 
-def abandon(folder: Path) -> None:
-    """Removes a failed save, unless it got as far as becoming the checkpoint."""
-    with suppress(OSError):
-        with suppress(CheckpointError):
-            if read_manifest(folder.parent).folder == folder:
-                return
-        _remove([folder])
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Gives the true cause of an error that comes from the folder having been cleared away."""
+    try:
+        yield
+    except Exception as error:
+        if (folder / _TICKET).exists():
+            raise
+        raise CheckpointError(
+            f"{folder.name} is gone. Either another save to this folder began, on a file system "
+            "whose locks do not keep saves apart, so let one job save at a time; or this rank does "
+            "not see it, and all ranks must see the same folder"
+        ) from error
 
 
 def _folders(path: Path) -> set[Path]:
     return {p for p in path.iterdir() if _FOLDER.fullmatch(p.name) and not p.is_symlink()}
 
 
-def _remove(folders: Iterable[Path]) -> None:
-    """A folder stays if it holds files that are not ours. What fails now is tried next time."""
+def _lock(ticket: BinaryIO) -> bool:
+    """False only if someone else is known to hold the lock, which ends with that process."""
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(ticket, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _clear(folders: Iterable[Path]) -> None:
+    """Removes those that are neither the checkpoint nor locked by a save. A folder stays if it
+    holds files that are not ours. What fails now is tried next time."""
     for folder in folders:
         with suppress(OSError):
-            for file in list(folder.iterdir()):
-                if _FILE.fullmatch(file.name):
-                    file.unlink()
+            # The order matters: no file listed here is older than the ticket, and the manifest is
+            # read only once the ticket is gone.
+            files = [file for file in folder.iterdir() if _FILE.fullmatch(file.name)]
+            unfinished = not files
+            with suppress(FileNotFoundError), (folder / _TICKET).open("r+b") as ticket:
+                if not _lock(ticket):
+                    continue
+                (folder / _TICKET).unlink()
+                unfinished = True
+            try:
+                if read_manifest(folder.parent).folder == folder:
+                    continue
+            except CheckpointError:
+                if not unfinished:
+                    continue  # it may be a checkpoint that has only lost its manifest
+            if not unfinished:
+                _sync(folder.parent)  # the save that replaced it may not have come to this yet
+            for file in files:
+                file.unlink(missing_ok=True)
             folder.rmdir()
 
 
 def _sync(*folders: Path) -> None:
     """Puts folders' entries on disk, on file systems that offer this."""
     for folder in folders:
-        with suppress(OSError):
+        try:
             descriptor = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _CANNOT_SYNC:
+                raise

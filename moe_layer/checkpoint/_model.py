@@ -10,7 +10,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..experts import Experts
-from ..holder import local
+from ..holder import ADAPTER_SCALE, ADAPTERS, local
 from ..pieces import Piece, is_dtensor, piece_of
 from ._errors import CheckpointError
 
@@ -43,6 +43,17 @@ class ModelState:
             if isinstance(module, DistributedDataParallel | DataParallel)
         }
         self.experts = self.modules(Experts)
+        self.megatron_layers = self._having("_expert_matrices")
+        for name, layer in self.megatron_layers.items():
+            if layer._transport.size > 1 or layer.config.tensor_model_parallel_size > 1:
+                raise CheckpointError(
+                    f"Megatron has split {name or 'the layer'} over ranks, and only it knows where "
+                    "the parts belong; use megatron.core.dist_checkpointing with the model's "
+                    "sharded_state_dict()"
+                )
+        self._adapted = {
+            n: m for n, m in self._having(ADAPTER_SCALE).items() if hasattr(m, ADAPTERS[0])
+        }
         # This comes before any look at the parameters, since it makes FSDP reshard them.
         self._state_dict = model.state_dict()
         self.tensors: dict[str, Tensor] = {}
@@ -61,6 +72,29 @@ class ModelState:
     def modules(self, kind: type[_Module]) -> dict[str, _Module]:
         found = self._model.named_modules(remove_duplicate=False)
         return {self._plain(name): module for name, module in found if isinstance(module, kind)}
+
+    def _having(self, attribute: str) -> dict[str, Any]:
+        """A wrapper may pass on its module's attributes. That module comes later under the same
+        name, and so takes its place."""
+        return {name: m for name, m in self.modules(nn.Module).items() if hasattr(m, attribute)}
+
+    def buffers(self) -> dict[str, bool]:
+        """By name: whether it is a running statistic, which each rank gathers for itself."""
+        return {
+            f"{prefix}.{name}".removeprefix("."): bool(
+                getattr(module, "track_running_stats", False)
+            )
+            for prefix, module in self.modules(nn.Module).items()
+            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False)
+        }
+
+    def lora_scales(self) -> dict[str, float]:
+        """Each adapted module's alpha / rank, which no state dict holds."""
+        return {name: float(getattr(m, ADAPTER_SCALE)) for name, m in self._adapted.items()}
+
+    def load_lora_scales(self, scales: Mapping[str, float]) -> None:
+        for name, scale in scales.items():
+            setattr(self._adapted[name], ADAPTER_SCALE, scale)
 
     def parameter_names(self) -> dict[Tensor, str]:
         return {parameter: self._plain(name) for name, parameter in self._model.named_parameters()}

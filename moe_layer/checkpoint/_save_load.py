@@ -2,22 +2,28 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from ..pieces import Piece
-from . import _folder, _values
+from . import _agreement, _folder, _signals, _values
 from ._counters import StoredCounters
-from ._errors import CheckpointError, Ranks, check_names, check_shape, listed
-from ._folder import INDEX, TORCH_METADATA, VALUES, Manifest
+from ._errors import CheckpointError, Replaced, check_names, check_shape
+from ._folder import INDEX, TORCH_METADATA, VALUES
 from ._model import ModelState, blank_like
 from ._optimizer import OptimizerState, fingerprints
+from ._ranks import Ranks
+from ._reading import Reader
 
+_T = TypeVar("_T")
+_READS = 20  # of a checkpoint that saves keep replacing
 _MODEL = "model/"
 
 
@@ -33,57 +39,53 @@ def save(
     folder `path`. A checkpoint that is there stays whole until the new one is.
 
     All ranks of `process_group` (default: all, if there are any) call this together, and all raise
-    CheckpointError if one fails.
+    CheckpointError if one fails. What a signal handler raises comes out as itself on its rank.
     """
     ranks = Ranks(process_group, _failure_to("save", path))
-    with ranks.together():
-        path, state = _checked(path), ModelState(model)
-        pieces = {_MODEL + name: state.piece(name, t) for name, t in state.tensors.items()}
-        pieces |= StoredCounters(state, ranks).to_store()
-        records = []
-        summary: dict[str, str] = {}
-        for each in _optimizer_states(optimizer, state):
-            record, its_pieces = each.to_store()
-            records.append(record)
-            pieces |= its_pieces
-            summary |= fingerprints(record)
-        summary |= {name: f"{p.shape} {p.local.dtype}" for name, p in pieces.items()}
-        values = {"model": state.others, "optimizers": records, "extra": extra}
-        encoded = _values.encode(values) if ranks.leads else b""
-    _check_agreement(summary, ranks)
-
-    with ranks.together():
-        name = _folder.begin(path) if ranks.leads else ""
-    folder = path / ranks.first(name)
-    try:
-        _write(folder, pieces, encoded, ranks)
-    except CheckpointError:
-        if ranks.leads:
-            _folder.abandon(folder)
-        raise
+    with ranks.reserved():
+        with ranks.together():
+            path, state = _checked(path), ModelState(model)
+            pieces = {_MODEL + name: state.piece(name, t) for name, t in state.tensors.items()}
+            pieces |= StoredCounters(state, ranks).to_store()
+            records, scales = [], state.lora_scales()
+            summary = {f"the LoRA alpha of {name}": repr(scale) for name, scale in scales.items()}
+            whole = {_MODEL + name: value for name, value in state.others.items()}
+            for number, each in enumerate(_optimizer_states(optimizer, state)):
+                record, its_pieces = each.to_store()
+                records.append(record)
+                pieces |= its_pieces
+                summary |= fingerprints(record)
+                whole[f"the parameter groups of optimizer {number}"] = record["groups"]
+            summary |= {name: f"{p.shape} {p.local.dtype}" for name, p in pieces.items()}
+            buffers = {_MODEL + name: own for name, own in state.buffers().items()}
+            values = {"model": state.others, "optimizers": records, "extra": extra}
+            encoded = _values.encode(values | {"lora_scales": scales}) if ranks.leads else b""
+        _agreement.check_equal(summary, ranks)
+        for name in _agreement.compare_copies(pieces, whole, buffers, ranks):
+            del pieces[name]
+        _write(path, pieces, encoded, ranks)
 
 
-def _check_agreement(summary: Mapping[str, str], ranks: Ranks) -> None:
-    first = ranks.first(summary)
-    with ranks.together():
-        if differing := {name for name, _ in summary.items() ^ first.items()}:
-            raise CheckpointError(f"the ranks must agree on {listed(differing)}, but differ")
+def _write(path: Path, pieces: Mapping[str, Piece], values: bytes, ranks: Ranks) -> None:
+    with ExitStack() as stack:
+        with ranks.together():
+            from . import _writing  # slow to import
 
-
-def _write(folder: Path, pieces: Mapping[str, Piece], values: bytes, ranks: Ranks) -> None:
-    from . import _tensors  # slow to import
-
-    with ranks.together():
-        index, written = _tensors.write(folder, pieces, ranks)
-        if ranks.leads:
-            _folder.write(folder / INDEX, json.dumps(index).encode())
-            _folder.write(folder / VALUES, values)
-            written |= {INDEX, VALUES, TORCH_METADATA}
-        own = {name: _folder.seal(folder / name) for name in sorted(written)}
-    seals = {name: seal for some in ranks.gather(own) for name, seal in some.items()}
-    with ranks.together():
-        if ranks.leads:
-            _folder.commit(Manifest(folder, seals))
+            if ranks.leads:
+                draft = _folder.Draft(path)
+                stack.callback(draft.close)
+        folder = path / ranks.first(draft.folder.name if ranks.leads else "")
+        index, written = _writing.write(folder, pieces, ranks)
+        with ranks.together(), _folder.writing_to(folder):
+            if ranks.leads:
+                (folder / INDEX).write_text(json.dumps(index))
+                (folder / VALUES).write_bytes(values)
+                written |= {INDEX, VALUES, TORCH_METADATA}
+            own = {name: _folder.finish_file(folder / name) for name in sorted(written)}
+        seals = {name: seal for some in ranks.collect(own) for name, seal in some.items()}
+        with ranks.together(last=True):
+            if ranks.leads:
+                draft.commit(seals)
 
 
 def load(
@@ -96,60 +98,97 @@ def load(
     """Restores what `save` stored, at any group size and under any wrapper, and returns `extra`.
 
     All ranks of `process_group` call this together. If the checkpoint is damaged or does not fit,
-    all raise CheckpointError, and nothing has changed.
+    all raise CheckpointError, and nothing has changed. If a save replaces it meanwhile, all ranks
+    get the old one or all get the new.
     """
-    from . import _tensors
-
     ranks = Ranks(process_group, _failure_to("load", path))
-    with ranks.together():
-        manifest = _folder.read_manifest(_checked(path))
-        manifest.verify(list(manifest.files)[ranks.rank :: ranks.size])
-    _check_agreement({"the checkpoint": manifest.folder.name}, ranks)
+    with ranks.reserved():
+        restore = _retrying(partial(_read, path, model, optimizer, ranks))
+        with ranks.together(last=True):
+            extra = restore()
+    return extra
 
-    with ranks.together():
-        index = json.loads((manifest.folder / INDEX).read_bytes())
-        values = _values.read(manifest.folder / VALUES)
-        state = ModelState(model)
-        check_names([n.removeprefix(_MODEL) for n in index if n.startswith(_MODEL)], state.tensors)
-        check_names(values["model"], state.others)
-        tensors = {name: blank_like(tensor) for name, tensor in state.tensors.items()}
-        pieces = {_MODEL + name: state.piece(name, tensor) for name, tensor in tensors.items()}
-        for name, piece in pieces.items():
-            check_shape(name.removeprefix(_MODEL), index[name]["shape"], piece.shape)
-        counters = StoredCounters(state, ranks)
-        pieces |= counters.to_fill(index)
 
-        optimizers, records, state_dicts = (
-            _optimizer_states(optimizer, state),
-            values["optimizers"],
-            [],
+def _read(
+    path: object, model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None, ranks: Ranks
+) -> Callable[[], Any]:
+    """Reads and checks everything. Returns the function that puts it in place and gives `extra`."""
+    with ranks.together():
+        path = _checked(path)
+        manifest = _folder.read_manifest(path)
+    manifest = ranks.first(manifest)
+    manifest = manifest._replace(folder=path / manifest.folder.name)
+    with Reader(manifest, manifest.files) as reader:
+        with ranks.together():
+            reader.verify(list(manifest.files)[ranks.rank :: ranks.size])
+        with ranks.together():
+            restore = _stage(reader, model, optimizer, ranks)
+    return restore
+
+
+def _stage(
+    reader: Reader,
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    ranks: Ranks,
+) -> Callable[[], Any]:
+    index, values = reader.index(), reader.values()
+    state = ModelState(model)
+    check_names([n.removeprefix(_MODEL) for n in index if n.startswith(_MODEL)], state.tensors)
+    check_names(values["model"], state.others)
+    scales = values.get("lora_scales", state.lora_scales())  # earlier releases stored none
+    check_names(
+        *([f"the LoRA alpha of {n}" for n in each] for each in (scales, state.lora_scales()))
+    )
+    tensors = {name: blank_like(tensor) for name, tensor in state.tensors.items()}
+    pieces = {_MODEL + name: state.piece(name, tensor) for name, tensor in tensors.items()}
+    for name, piece in pieces.items():
+        check_shape(name.removeprefix(_MODEL), index[name]["shape"], piece.shape)
+    counters = StoredCounters(state, ranks)
+    pieces |= counters.to_fill(index)
+
+    optimizers, records, state_dicts = _optimizer_states(optimizer, state), values["optimizers"], []
+    if optimizers and len(optimizers) != len(records):
+        raise CheckpointError(
+            f"it holds the state of {len(records)} optimizer(s), not of {len(optimizers)}"
         )
-        if optimizers and len(optimizers) != len(records):
-            raise CheckpointError(
-                f"it holds the state of {len(records)} optimizer(s), not of {len(optimizers)}"
-            )
-        for each, record in zip(optimizers, records, strict=False):
-            state_dict, its_pieces = each.to_fill(record, index)
-            state_dicts.append(state_dict)
-            pieces |= its_pieces
-        _tensors.read(manifest.folder, index, pieces)
+    for each, record in zip(optimizers, records, strict=False):
+        state_dict, its_pieces = each.to_fill(record, index)
+        state_dicts.append(state_dict)
+        pieces |= its_pieces
+    reader.fill(pieces, index)
 
-    with ranks.together():
+    def restore() -> Any:
         state.load(tensors | values["model"])
+        state.load_lora_scales(scales)
         counters.load(pieces)
         for each, state_dict in zip(optimizers, state_dicts, strict=True):
             each.load(state_dict)
-    return values["extra"]
+        return values["extra"]
+
+    return restore
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
     """A checkpoint's `extra`, without a model. Any process may call this alone."""
-    try:
-        manifest = _folder.read_manifest(_checked(path))
-        manifest.verify([VALUES])
-        return _values.read(manifest.folder / VALUES)["extra"]
-    except (CheckpointError, OSError) as error:
-        raise CheckpointError(f"{_failure_to('load', path)}: {error}") from error
+
+    def read() -> Any:
+        with Reader(_folder.read_manifest(_checked(path)), [VALUES]) as reader:
+            reader.verify([VALUES])
+            return reader.values()["extra"]
+
+    with _signals.held():
+        try:
+            return _retrying(read)
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"{_failure_to('load', path)}: {error}") from error
+
+
+def _retrying(read: Callable[[], _T]) -> _T:
+    for _ in range(_READS - 1):
+        with suppress(Replaced):
+            return read()
+    return read()
 
 
 def _checked(path: object) -> Path:

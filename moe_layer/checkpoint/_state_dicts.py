@@ -83,6 +83,8 @@ def _check(translation: _Translation, state_dict: Mapping[str, Any], strict: boo
     state, shapes = translation.state, translation.shapes
     found, wanted = set(state_dict), {*shapes, *state.others}
     optional = {*state.tensors, *state.others} - translation.parts.keys()
+    megatrons = tuple(f"{name}.experts.".removeprefix(".") for name in state.megatron_layers)
+    optional -= {name for name in state.tensors if name.startswith(megatrons)}
     if not strict:
         wanted -= optional - found
         found = {key for key in found if key in wanted or state.across_experts(key)}

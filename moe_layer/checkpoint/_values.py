@@ -4,11 +4,10 @@ import hashlib
 import io
 import pickle
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..pieces import is_dtensor
 from ._errors import CheckpointError
@@ -28,9 +27,17 @@ def fingerprint(value: object) -> str:
     """Equal for equal values, in any process."""
     digest = hashlib.sha256()
     for leaf in leaves(value):
-        plain = leaf.to_dense().tolist() if isinstance(leaf, Tensor) else leaf
-        digest.update(f"{plain!r},".encode())
+        if type(leaf) in (Tensor, nn.Parameter) and isinstance(leaf, Tensor):
+            leaf = _entries(leaf)
+        digest.update(f"{leaf!r},".encode())
     return digest.hexdigest()
+
+
+def _entries(tensor: Tensor) -> object:
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        return tensor.indices().tolist(), tensor.values().tolist()
+    return (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).tolist()
 
 
 def encode(values: Mapping[str, object]) -> bytes:
@@ -49,11 +56,11 @@ def encode(values: Mapping[str, object]) -> bytes:
     return _dump(values)
 
 
-def read(file: Path) -> Any:
+def read(stream: BinaryIO) -> Any:
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.PickleError as error:
-        raise CheckpointError(f"{file} holds objects that are not safe to load") from error
+        raise CheckpointError(f"{stream.name} holds objects that are not safe to load") from error
 
 
 def _dump(value: object) -> bytes:
