@@ -96,7 +96,8 @@ def load_model(args: argparse.Namespace, world: comm.World) -> Any:
 
 def choose_parameters(model: Any, args: argparse.Namespace) -> list[nn.Parameter]:
     """Leaves only these trainable, and packs the experts that are not."""
-    layers = model.get_decoder().layers
+    decoder = model.get_decoder()
+    layers = getattr(decoder, "model", decoder).layers  # Llama-4 gives itself for its decoder
     trained = layers[-args.layers :] if args.layers else model
     model.requires_grad_(False)
     if args.method == "full":

@@ -96,6 +96,15 @@ def test_full_training_of_the_last_layer_is_the_same_on_one_and_two_ranks(folder
     assert {name.split(".")[2] for name in changed(folder, tmp_path)} == {"1"}
 
 
+def test_adapters_train_llama4s_experts(folder, tmp_path):
+    model, out = shutil.copytree(folder / "model", tmp_path / "model"), tmp_path / "out"
+    tiny_model("Llama4Text").save_pretrained(model)
+    options = "--model", model, "--steps", 5, "--lr", 0.01, "--out", out
+    before, after = losses(finetune(forked(), folder, *options))
+    assert after < before
+    assert {name.split(".")[-2] for name in changed(tmp_path, out)} == {"experts"}
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_full_training_in_bf16_moves_the_weights_as_far_as_in_float32(folder, tmp_path, ranks):
     def update(dtype):

@@ -1,5 +1,7 @@
 """Models outside transformers' experts interface: Llama-4 runs our experts, and others warn."""
 
+import copy
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -157,6 +159,14 @@ def test_experts_of_another_kind_beside_ours_are_named():
     model = tiny_model("Mixtral")
     model.model.layers[1].mlp.mine = HomeMadeExperts(2, 2)
     with pytest.warns(UserWarning, match=r"moe_layer does not run \(HomeMadeExperts\)"):
+        model.set_experts_implementation("moe_layer")
+
+
+def test_experts_that_a_switch_does_not_reach_are_named():
+    """Some vision towers give each layer a copy of their config."""
+    model = tiny_model("Mixtral")
+    experts_of(model)[0].config = copy.copy(model.config)
+    with pytest.warns(UserWarning, match=r"\(MixtralExperts\).*give it to from_pretrained"):
         model.set_experts_implementation("moe_layer")
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
+from ...holder import holder_of
 from . import llama4
 from .experts import find_holder, is_ours
 
@@ -31,7 +32,7 @@ def install() -> None:
 @wraps(_their_post_init)
 def _post_init(self: Any) -> None:
     _their_post_init(self)
-    names = self.get_experts_implementation().values()
+    names = _configured(self)
     if any(map(is_ours, names)) and not _is_part_of_another(self):
         _warn_of_others(self, names)
 
@@ -47,8 +48,15 @@ def _set_experts_implementation(self: Any, experts_implementation: str | dict[st
 @wraps(_their_postprocess)
 def _postprocess_model(self: Any, model: Any, **options: Any) -> Any:
     result = _their_postprocess(self, model, **options)
-    _warn_of_others(model, model.get_experts_implementation().values())
+    _warn_of_others(model, _configured(model))
     return result
+
+
+def _configured(model: Any) -> list[str | None]:
+    """The names in a model's config and in those of its parts."""
+    parts: list[Any] = [getattr(model.config, key, None) for key in model.config.sub_configs]
+    configs = model.config, *parts
+    return [c._experts_implementation for c in configs if hasattr(c, "_experts_implementation")]
 
 
 def _is_part_of_another(model: nn.Module) -> bool:
@@ -72,16 +80,18 @@ def _warn_of_others(model: nn.Module, asked: Iterable[str | None]) -> None:
         found = f"has experts that moe_layer does not run ({', '.join(others)})"
     else:
         return
+    remedy = "Leave the option out, or build such experts as a moe_layer.MoELayer"
+    if any(holder and holder.bypassed for holder in map(find_holder, model.modules())):
+        remedy = "The name did not reach their config; give it to from_pretrained"
     warnings.warn(
         f"experts_implementation={ours[0]!r} was asked for, but {type(model).__name__} {found}. "
-        "The model's own code runs instead. Leave the option out, or put those experts on "
-        "transformers' `use_experts_implementation` or a moe_layer.MoELayer",
+        f"transformers' own code runs instead. {remedy}",
         stacklevel=3,
     )
 
 
 def _runs_any(model: nn.Module) -> bool:
-    holders = map(find_holder, model.modules())
+    holders = map(holder_of, model.modules())
     return any(holder is not None and not holder.bypassed for holder in holders)
 
 
