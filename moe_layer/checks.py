@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .kernels import Backend, Precision
 from .kernels.int8 import MAX_DEPTH
+from .torch_support import is_tracing, refuse_transforms, why_unreadable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
@@ -91,6 +92,12 @@ def int8_depths(precision: Precision, forward: dict[str, int], backward: dict[st
             )
 
 
+def has_values(name: str, tensor: Tensor) -> None:
+    """That a kernel can read."""
+    if obstacle := why_unreadable(tensor):
+        raise TypeError(f"{name} {obstacle}")
+
+
 class Tensors:
     """Checks the tensors of one call against each other: all lie on one device, and axes of the
     same name have the same size. Only axes named in `may_be_empty` may have none."""
@@ -99,6 +106,9 @@ class Tensors:
         self.sizes = sizes
         self.may_be_empty = ["tokens", "rows", "routes"]
         self._first: tuple[str, torch.device] | None = None
+        self._is_eager = not is_tracing()
+        if self._is_eager:
+            refuse_transforms()
 
     def batch_axes(self, x: object) -> str:
         """Names for all of x's axes but the last. They may be empty."""
@@ -112,6 +122,8 @@ class Tensors:
         """`axes` are names, separated by spaces."""
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+        if self._is_eager:
+            has_values(name, tensor)
         if tensor.dtype not in dtypes:
             expected = " or ".join(map(str, dtypes))
             raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")

@@ -113,6 +113,26 @@ def expert_counts(config: MoEConfig) -> ExpertCounts:
     )
 
 
+def layer_settings(config: MoEConfig) -> dict[str, object]:
+    """Those that the experts do not see, but on which all ranks must agree."""
+    exact = (
+        *("score", "renormalize", "num_groups", "top_groups"),
+        *("shared_expert_size", "shared_expert_gate"),
+        *("zero_experts", "copy_experts", "constant_experts"),
+    )
+    real = (
+        "routing_scale",
+        "capacity_factor",
+        "bias_update_rate",
+        "balance_loss_coeff",
+        "z_loss_coeff",
+    )
+    settings = {name: getattr(config, name) for name in (*exact, *real)}
+    for name in real:  # 1 and 1.0 are the same setting
+        settings[name] = None if settings[name] is None else float(settings[name])
+    return settings
+
+
 def options_of(config: MoEConfig) -> Options:
     return Options(
         config.precision,

@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.utils.module_tracker import ModuleTracker
+
+from .torch_support import is_recomputing, is_tracing
 
 
 class Counters:
@@ -27,7 +28,7 @@ class Counters:
 
     def add(self, counts_E: Tensor, dropped: Tensor, is_demand: bool) -> None:
         """A checkpoint's second pass adds nothing. Compiled code asks each time that it runs."""
-        once = _zero_if_recomputing_op if torch.compiler.is_compiling() else _zero_if_recomputing
+        once = _zero_if_recomputing_op if is_tracing() else _zero_if_recomputing
         load = once(torch.cat([counts_E, dropped]))
         self.follow(load.device)
         self.load.add_(load)
@@ -40,11 +41,6 @@ class Counters:
             self.loss_scale.data.copy_(scale.reshape(()))
         else:
             self.loss_scale.data.fill_(scale)
-
-
-def is_recomputing() -> bool:
-    """A checkpoint's second pass runs inside backward."""
-    return ModuleTracker().is_bw
 
 
 def _zero_if_recomputing(counts: Tensor) -> Tensor:

@@ -4,13 +4,13 @@ import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx, nn
 
 from . import checks
 from .autograd.gated_linear import gated_linear, has_several_rows, is_faster
 from .kernels import Activation
 from .recognition import curve_of, is_hooked
+from .torch_support import is_intercepted
 
 _PAIRS = ("gate_proj", "up_proj"), ("w1", "w3")
 
@@ -125,7 +125,7 @@ class _MergedForward:
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         module, parts = self.module, self.parts
         x, *others = *arguments, *keywords.values()
-        suits = not torch.compiler.is_compiling() and not others and has_several_rows(x)
+        suits = not is_intercepted() and not others and has_several_rows(x)
         if suits and not _obstacle(module, parts):
             gate, up, down = (module.get_submodule(name) for name in parts[:3])
             if (curve := _curve(module, parts)) and is_faster(x, gate, up):

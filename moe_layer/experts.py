@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .autograd import invariant
-from .comm.transport import GroupTransport
-from .config import MoEConfig, options_of
+from .comm.header import sharing_faults
+from .comm.transport import GroupTransport, publish_expert_group
+from .config import MoEConfig, layer_settings, options_of
 from .functional._moe import run_experts
 from .holder import Holder
 from .initialization import draw_seed, fill_like_linear_
@@ -79,9 +80,17 @@ class _FeedForward(nn.Module):
         holder = self._holder()
         if (y := holder.infer(x, expert_ids, probs)) is not None:
             return y if shared is None else y + shared().to(y.dtype)
+        transport = holder.transport
+        with sharing_faults(transport):
+            weights = holder.weights()
+            self._check_whole(len(weights.down))
+        settings = layer_settings(self.config) if transport.size > 1 else None
         return run_experts(
-            holder.transport, holder.options, x, expert_ids, probs, holder.weights(), shared
+            transport, holder.options, x, expert_ids, probs, weights, shared, None, settings
         )
+
+    def _check_whole(self, experts: int) -> None:
+        """Raises if the weights are only a shard of this rank's experts."""
 
 
 class Experts(_FeedForward, SharedOut):
@@ -98,11 +107,13 @@ class Experts(_FeedForward, SharedOut):
         super().__init__(config, transport, stack, config.expert_size, device, dtype)
         if transport.size > 1:
             watch_ddp()
+            publish_expert_group(transport.group)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if not self.down_proj.is_meta:
-            seed, linears = draw_seed(self._transport), self._linears(self._transport)
+            transport = self._transport.following(self.down_proj)
+            seed, linears = draw_seed(transport), self._linears(transport)
             rows = [piece.slices[0] for pair in linears for piece in pair if piece is not None]
             for expert in {expert for held in rows for expert in range(held.start, held.stop)}:
                 _fill_(seed + expert, linears, expert)
@@ -118,6 +129,13 @@ class Experts(_FeedForward, SharedOut):
 
     def _holder(self) -> Holder:
         return Holder(self, options_of(self.config), self._transport)
+
+    def _check_whole(self, experts: int) -> None:
+        if experts != (wanted := self.config.num_experts // self._transport.size):
+            raise ValueError(
+                f"this rank's weights must hold {wanted} experts, got {experts}; if FSDP shards "
+                "them, call the module that fully_shard was given"
+            )
 
 
 class SharedExpert(_FeedForward):
@@ -140,7 +158,7 @@ class SharedExpert(_FeedForward):
     def reset_parameters(self) -> None:
         if not self.down_proj.is_meta:
             gate = [] if self.gate is None else [(piece_of(self.gate), None)]
-            _fill_(draw_seed(self._transport), [*self._linears(), *gate])
+            _fill_(draw_seed(self._transport.following(self.down_proj)), [*self._linears(), *gate])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         ids = (

@@ -10,6 +10,7 @@ from .autograd.weights import ExpertWeights
 from .comm.transport import GroupTransport
 from .functional._options import Options
 from .pieces import is_dtensor
+from .torch_support import always_recomputed, is_intercepted
 
 # What `freeze` and `add_lora` put on a module.
 PACK = "int8_pack"
@@ -43,7 +44,8 @@ class Holder(NamedTuple):
         """Reads each attribute once, since a parametrization computes it anew each time."""
         module = self.module
         pack = module._modules.get(PACK)
-        packs = [] if pack is None else pack.read(self)
+        with always_recomputed():
+            packs = [] if pack is None else pack.read(self)
         found: list[Any] = [*packs] or [self.upright(getattr(module, name)) for name in self.names]
         for name in self.names:
             bias = getattr(module, f"{name}_bias", None)
@@ -57,7 +59,7 @@ class Holder(NamedTuple):
     def infer(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
         """The experts' output, if a pack has a short way to it."""
         pack = self.module._modules.get(PACK)
-        return None if pack is None else pack.infer(self, x, expert_ids, probs)
+        return None if pack is None or is_intercepted() else pack.infer(self, x, expert_ids, probs)
 
     @property
     def under_fsdp(self) -> bool:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .eager import eager_only
 from .holder import PACK, Holder, holder_of, local, refuse_bypass
 from .kernels import PackedWeights, select
 from .pieces import is_dtensor
 from .stamp import Stamp, storage_of
+from .torch_support import eager_only, is_tracing
 
 _FEW_ROUTES = 1024
 
@@ -80,14 +80,14 @@ class Int8Pack(nn.Module):
         if self._emptied:
             if holder.options.precision == "float":
                 raise RuntimeError("released weights can only run in int8; call moe_layer.thaw")
-            if not torch.compiler.is_compiling() and not self._suits(holder):
+            if not is_tracing() and not self._suits(holder):
                 self.restore(holder)
                 self.renew(holder)
             return self._packs
         weights = self._frozen_weights(holder)
         if not weights:
             return []
-        if torch.compiler.is_compiling() and self._stamps:
+        if is_tracing() and self._stamps:
             return [
                 replace(pack, fresh=_is_fresh(w, s.source, version, s.seen))
                 for pack, w, s, version in zip(
@@ -104,8 +104,7 @@ class Int8Pack(nn.Module):
         Whatever is unusual is left to the general way, which also has the right error for it."""
         module = holder.module
         if (
-            torch.compiler.is_compiling()
-            or holder.transport.size > 1
+            holder.transport.size > 1
             or holder.options.batch_invariant  # the short way sums by expert
             or any(type(tensor) is not Tensor for tensor in (x, expert_ids, probs))
             or (torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad))

@@ -70,10 +70,10 @@ class MoELayer(nn.Module):
             x_TH, mask_T = self._as_tokens(x, mask)
             expert_ids, probs = self.router(x_TH, mask_T)
 
-        # Dispatch, both matmuls and combine. What needs no other rank runs while answers travel.
-        routed_ids = expert_counts(self.config).routed_ids(expert_ids)
-        meanwhile = self._work_at_home(x_TH, mask_T, expert_ids, probs)
-        y_TH = self.experts(x_TH, routed_ids, probs, meanwhile)
+            # Dispatch, both matmuls and combine. The local terms overlap the combine.
+            routed_ids = expert_counts(self.config).routed_ids(expert_ids)
+            meanwhile = self._work_at_home(x_TH, mask_T, expert_ids, probs)
+            y_TH = self.experts(x_TH, routed_ids, probs, meanwhile)
 
         # No view, as with a linear layer: FSDP's hook would not survive a write to one.
         return torch.ops.aten._unsafe_view(y_TH, x.shape)
@@ -96,11 +96,13 @@ class MoELayer(nn.Module):
         return work if has_special or self.shared_expert is not None else None
 
     def _as_tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        weight = self.router.weight
+        self._transport.following(weight)
         check = checks.Tensors(hidden_size=self.config.hidden_size)
-        check("the layer", self.router.weight, "experts hidden_size")
+        check("the layer", weight, "experts hidden_size")
         batch = check.batch_axes(x)
         check("x", x, f"{batch} hidden_size")
-        checks.compute_dtype("x", x, **{"the layer": self.router.weight})
+        checks.compute_dtype("x", x, **{"the layer": weight})
         x_TH = x.reshape(-1, x.shape[-1])
         if mask is None:
             return x_TH, None

@@ -11,16 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from . import checks
 from .autograd import invariant, operators
 from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
-from .counters import Counters, is_recomputing
+from .counters import Counters
 from .initialization import draw_seed, fill_like_linear_
 from .kernels import select, selection, sum_dtype
 from .pieces import overwriting, piece_of
 from .replay import replayed
+from .torch_support import always_recomputed, is_recomputing, is_tracing
 
 
 class Routing(NamedTuple):
@@ -63,7 +65,7 @@ class Router(nn.Module):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             with overwriting(piece_of(self.weight)) as weight:
-                fill_like_linear_(draw_seed(self._transport), (weight, None))
+                fill_like_linear_(draw_seed(self._transport.following(weight)), (weight, None))
         if self.expert_bias is not None:
             self.expert_bias.zero_()
 
@@ -78,18 +80,30 @@ class Router(nn.Module):
         return self
 
     def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
+        check = checks.Tensors()
+        check("the router's weight", self.weight, "experts hidden_size")
+        check("x", x_TH, "tokens hidden_size")
+        with always_recomputed():
+            return self._route(x_TH, mask_T)
+
+    def _route(self, x_TH: Tensor, mask_T: Tensor | None) -> Routing:
         config = self.config
         logits_TE = self._logits(x_TH)
-        chosen_TK = replayed(self._choose(logits_TE.detach()), logits_TE.shape[1])
+        chosen_TK = replayed(self._choose(logits_TE.detach()), logits_TE.detach())
+        # NaN and Inf must stay visible, so such a token goes to no zero expert and is not dropped.
+        if config.zero_experts or config.capacity_factor is not None:
+            finite_T1 = logits_TE.detach().isfinite().all(1, keepdim=True)
+        if config.zero_experts:
+            chosen_TK = chosen_TK.where(finite_T1, torch.arange(config.top_k, device=x_TH.device))
         probs_TK = self._weigh(logits_TE, chosen_TK)
 
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
         counts_E = selection.count_routes(ids_TK, len(self.weight))
         dropped = counts_E.new_zeros(1)
         if config.capacity_factor is not None:
-            routes = counts_E.sum() / counts_E.new_full((), len(counts_E), dtype=torch.float32)
-            late_TK = selection.over_capacity(ids_TK, (routes * config.capacity_factor).ceil())
-            late_TK &= ids_TK < config.num_experts
+            capacity = selection.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
+            late_TK = selection.over_capacity(ids_TK, capacity)
+            late_TK &= (ids_TK < config.num_experts) & finite_T1
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
         self._counters.add(counts_E, dropped, self.training and self.expert_bias is not None)
@@ -102,8 +116,8 @@ class Router(nn.Module):
         dtype = torch.promote_types(x_TH.dtype, self.weight.dtype)
         rows, weights, backend = x_TH.to(dtype), self.weight[None], self.config.backend
         offsets = torch.arange(2, device=rows.device) * rows.shape[0]
-        if torch.compiler.is_compiling():
-            logits_TE = operators.grouped_matmul(
+        if is_tracing():
+            logits_TE = operators.run_grouped_matmul(
                 rows, weights, offsets, backend, sum_dtype(dtype), "float", False
             )
         else:
@@ -140,7 +154,7 @@ class Router(nn.Module):
         )
 
     def _top_k(self, scores_TE: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_tracing():
             return selection.top_k(scores_TE, self.config.top_k)
         kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
         return kernels.top_k(scores_TE, self.config.top_k)
@@ -164,7 +178,7 @@ class Router(nn.Module):
         config = self.config
         if not (config.balance_loss_coeff or config.z_loss_coeff):
             return probs_TK
-        log = torch.compiler.is_compiling() or not is_recomputing()
+        log = is_tracing() or not is_recomputing()
         real_TE = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
         tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
         loss = logits_TE.new_zeros(())

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from support.native import CpuKernels
 from support.oracle import (
     INT8_FULL_LIMIT,
     INT8_LIMIT,
@@ -18,7 +17,7 @@ from moe_layer.kernels.cpu import amx
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """That there is AMX, which wins in the given dtypes. Returns the list of torch's products."""
+    """That there is AMX, or that there is none. Returns the list of torch's products."""
     products = []
     for name in ("mm", "addmm", "_int_mm"):
         real = getattr(torch, name)
@@ -26,9 +25,8 @@ def pretend(monkeypatch):
             torch, name, lambda *a, n=name, f=real, **k: (products.append(n), f(*a, **k))[1]
         )
 
-    def choose(*dtypes):
-        monkeypatch.setattr(amx, "has_amx", lambda: True)
-        monkeypatch.setattr(amx, "faster_dtypes", lambda _: set(dtypes))
+    def choose(has_amx):
+        monkeypatch.setattr(amx, "has_amx", lambda: has_amx)
         backends._cpu_kernels.cache_clear()
         products.clear()
         return products
@@ -49,9 +47,9 @@ def large_problem(**options):
 @pytest.mark.parametrize("precision", ["int8", "int8_full"])
 def test_int8_products_keep_their_bits(pretend, precision, activation):
     problem = large_problem(activation=activation)
-    pretend()
+    pretend(False)
     wanted = problem.run(precision=precision)
-    products = pretend(torch.int8)
+    products = pretend(True)
     assert_same_bits(problem.run(precision=precision), wanted)
     assert products == ["_int_mm"] * (4 if precision == "int8" else 8)
 
@@ -60,7 +58,7 @@ def test_int8_products_keep_their_bits(pretend, precision, activation):
     ("precision", "limit"), [("float", 2**-7), ("int8", INT8_LIMIT), ("int8_full", INT8_FULL_LIMIT)]
 )
 def test_bf16_products_stay_near_the_loop(pretend, precision, limit):
-    problem, products = large_problem(dtype=torch.bfloat16), pretend(torch.bfloat16, torch.int8)
+    problem, products = large_problem(dtype=torch.bfloat16), pretend(True)
     got = problem.run(precision=precision)
     assert products
     assert_within(got, problem.wanted(), limit)
@@ -68,29 +66,25 @@ def test_bf16_products_stay_near_the_loop(pretend, precision, limit):
 
 
 def test_small_and_fp32_products_stay_native(pretend):
-    products = pretend(torch.bfloat16, torch.int8)
+    products = pretend(True)
     Problem.make(200, 64, 64, dtype=torch.bfloat16).run()
     Problem.make(4, 256, 256, dtype=torch.bfloat16).run()
     large_problem().run(precision="float")
     assert not products
 
 
-def test_amx_is_used_only_where_it_wins_and_no_set_is_forced(pretend, monkeypatch):
-    pretend()
+def test_amx_is_used_where_the_cpu_has_it_and_no_set_is_forced(pretend, monkeypatch):
+    pretend(False)
     assert "AMX" not in describe_backend()
-    pretend(torch.bfloat16)
+    pretend(True)
     assert "AMX" in describe_backend()
     monkeypatch.setenv(backends.ISA_VARIABLE, "portable")
     assert describe_backend() == "cpu (portable)"
 
 
-def test_a_dtype_wins_by_the_clock(monkeypatch):
-    def seconds(run):
-        is_torch, is_int8 = (
-            type(run.func.__self__) is not CpuKernels,
-            not torch.is_tensor(run.args[0]),
-        )
-        return (0.9 if is_int8 else 0.2) if is_torch else 1
-
-    monkeypatch.setattr(amx, "_seconds", seconds)
-    assert amx.faster_dtypes("portable") == {torch.bfloat16}
+@pytest.mark.parametrize(("tiles", "permitted"), [(True, True), (True, False), (False, True)])
+def test_the_cpus_features_alone_decide(monkeypatch, tiles, permitted):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: tiles)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: permitted)
+    assert amx.has_amx() == (tiles and permitted)

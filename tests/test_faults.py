@@ -189,3 +189,50 @@ def test_a_near_tie_that_flips_in_recomputation_is_consistent_or_raises_or_is_re
         with pytest.raises(RuntimeError, match=ours if untouched else f"{ours}|{torchs}"):
             step(strategy, False, contextlib.nullcontext())
     assert_the_group_still_works()
+
+
+@on_ranks(2)
+def test_an_error_before_the_count_exchange_raises_on_all_wherever_it_is():
+    class Unreadable(torch.nn.Module):
+        armed = False
+
+        def forward(self, weight):
+            if self.armed and dist.get_rank() == 1:
+                raise OSError("the weights are gone")
+            return weight
+
+    def refuse(*_):
+        if dist.get_rank() == 1:
+            raise ValueError("a hook refuses")
+
+    layer, x = MoELayer(small_config(), world(), name="L3"), torch.randn(8, 16)
+    with layer.experts.register_forward_pre_hook(refuse), WireTap() as tap:  # noqa: SIM117
+        with pytest.raises(ValueError, match="L3, on rank 1: a hook refuses"):
+            layer(x)
+    assert len(tap.sent) == 1
+    torch.nn.utils.parametrize.register_parametrization(layer.experts, "down_proj", Unreadable())
+    Unreadable.armed = True
+    routing = layer.router(x)
+    for call in (lambda: layer(x), lambda: layer.experts(x, *routing)):
+        with pytest.raises(RuntimeError, match="L3, on rank 1: the weights are gone"):
+            call()
+    assert_the_group_still_works()
+
+
+@on_ranks(2)
+def test_every_setting_that_changes_the_mathematics_must_agree():
+    common = {"shared_expert_size": 8, "num_groups": 2, "routing_scale": 2}
+    changes = {
+        **{"score": "sigmoid", "renormalize": False, "routing_scale": 2.5, "top_groups": 2},
+        **{"num_groups": 1, "capacity_factor": 0.5, "shared_expert_size": 16},
+        **{"balance_loss_coeff": 1.0, "z_loss_coeff": 1.0, "bias_update_rate": 0.1},
+        **{"zero_experts": 1, "copy_experts": 1, "constant_experts": 1},
+    }
+    x = torch.randn(8, 16)
+    for name, value in changes.items():
+        base = {} if name.endswith("_experts") else common
+        layer = MoELayer(small_config(**base | on_rank_1({name: value}, {})), world())
+        with pytest.raises(ValueError, match=f"rank 1 has {name}={value}"):
+            layer(x)
+    alike = on_rank_1({"routing_scale": 2.0, "backend": "reference"}, {})
+    MoELayer(small_config(**common | alike), world())(x)

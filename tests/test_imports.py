@@ -21,7 +21,7 @@ LEVELS = [
     "comm",
     "checks",
     "kernels",
-    "eager stamp",
+    "stamp torch_support",
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts.split()}
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -326,3 +326,19 @@ def test_a_width_whose_sums_could_overflow_is_refused():
     problem = Problem.make(1, 140_000, 1, experts=1, top_k=1)
     with pytest.raises(ValueError, match="hidden_size must be at most 133144"):
         problem.run()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("precision", ["int8", "int8_full"])
+def test_float64_goes_backward_through_every_activation_in_int8(precision, activation):
+    problem = Problem.make(dtype=torch.float64, activation=activation, precision=precision)
+    narrow = Problem.make(activation=activation, precision=precision, backend="reference")
+    assert_within(problem.run(), narrow.run(), 0.01)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_a_clamp_hides_no_nan_from_the_gradients(backend, activation):
+    problem = Problem.make(activation=activation, clamp=1.0)
+    problem.leaves["x"][3, 0] = torch.nan
+    dx = problem.run(precision="float", backend=backend)["x"]
+    assert dx.isnan().any(1).tolist() == [token == 3 for token in range(8)]

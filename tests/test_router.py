@@ -1,6 +1,7 @@
 """Routing, and the pressure to balance it."""
 
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -231,3 +232,28 @@ def test_a_tie_between_groups_goes_to_the_lower_id_not_the_better_group():
     layer, x = transparent_layer(num_groups=2, top_groups=2), torch.zeros(1, 16)
     x[0, :4] = torch.tensor([1.0, 0, 2, 1])
     assert layer.router(x).expert_ids.tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("factor", ["1.2", "1.1", "0.7", "2/3", "1/1000000", "1.25", "100"])
+def test_the_capacity_is_the_exact_ceiling(factor):
+    layer = transparent_layer(**TOP_1, capacity_factor=float(Fraction(factor)))
+    for tokens in (1, 6, 7, 40, 50, 100, 200, 360):
+        kept = int((layer.router(choosing(*[0] * tokens)).expert_ids >= 0).sum())
+        assert kept == min(tokens, math.ceil(Fraction(factor) * tokens / 4))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("options", [{"capacity_factor": 0.5}, {"zero_experts": 4}])
+def test_no_drop_and_no_zero_expert_hides_a_token_that_is_not_finite(options, bad):
+    layer, x = MoELayer(small_config(score="sigmoid", **options)), torch.randn(32, 16)
+    x[16:].fill_diagonal_(bad)
+    assert layer(x).isfinite().all(1).tolist() == [True] * 16 + [False] * 16
+
+
+@pytest.mark.parametrize("precision", ["float", "int8_full"])
+def test_a_nan_gradient_at_padding_reaches_nothing(precision):
+    special = {"copy_experts": 1, "constant_experts": 1, "bias": True, "precision": precision}
+    layer = MoELayer(small_config(shared_expert_size=8, shared_expert_gate=True, **special))
+    (x, dy), mask = torch.randn(2, 16, 16), torch.arange(16) < 12
+    wanted = layer_results(layer, x, dy, mask=mask)
+    assert_same_bits(layer_results(layer, x, dy.where(mask[:, None], math.nan), mask=mask), wanted)

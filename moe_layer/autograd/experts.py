@@ -64,7 +64,7 @@ class Batch:
 
 class ExpertsForward:
     def __init__(self, recipe: Recipe, weights: ExpertWeights, keeps: bool) -> None:
-        self._recipe, self._weights, self._keeps = recipe, weights, keeps
+        self._recipe, self._weights, self._keeps = recipe.counted(), weights, keeps
 
     def pack(self) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
@@ -135,7 +135,7 @@ class ExpertsBackward:
     """Input gradients are made at once, since other ranks wait for them; weight gradients later."""
 
     def __init__(self, recipe: Recipe, weights: ExpertWeights, gradients: WeightGradients) -> None:
-        self._recipe, self._weights, self._gradients = recipe, weights, gradients
+        self._recipe, self._weights, self._gradients = recipe.counted(), weights, gradients
         self._gate_up_LHZ, self._down_LIH = weights.gate_up.mT, weights.down.mT
 
     def pack(self, wants_dx: bool) -> None:

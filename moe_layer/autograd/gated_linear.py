@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..eager import eager_only
 from ..kernels import Activation, select
 from ..kernels.backends import why_no_cpu_kernels
+from ..torch_support import eager_only
+from .first_order import Saved, first_order
 from .grouped_matmul import Product
 from .split import without_autocast
 
@@ -96,9 +96,9 @@ class _Projection(torch.autograd.Function):
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), product = ctx.saved_tensors, ctx.product
+    @first_order
+    def backward(ctx: Any, saved: Saved, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), product = saved, ctx.product
         *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
         dweight = drows = None
         if _is_fp32(dy, weight):  # where torch's matmul is as fast as any
@@ -110,7 +110,7 @@ class _Projection(torch.autograd.Function):
             if wants_weight:
                 dweight = product.weight_gradient(dy, rows, offsets, weights)[0]
             if wants_rows:
-                drows = product.kernels.matmul(dy, weights.mT, offsets, dy.dtype)
+                drows = product.multiply(dy, weights.mT, offsets, dy.dtype)
         return None, None, drows, dweight, dy.sum(0) if wants_bias else None
 
 
@@ -132,7 +132,7 @@ class _Gating(torch.autograd.Function):
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        dgate, dup = ctx.kernels.gating_backward(*ctx.saved_tensors, gradient, ctx.activation)
+    @first_order
+    def backward(ctx: Any, saved: Saved, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        dgate, dup = ctx.kernels.gating_backward(*saved, gradient, ctx.activation)
         return None, None, None, dgate, dup

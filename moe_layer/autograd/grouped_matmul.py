@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..eager import eager_only
 from ..kernels import (
     Int8Rows,
     Kernels,
@@ -17,6 +15,9 @@ from ..kernels import (
     Weights,
     sum_dtype,
 )
+from ..kernels.flops import counted
+from ..torch_support import eager_only
+from .first_order import Saved, first_order, graph_edge
 from .kept_packs import reused
 from .recipe import backward_dtype
 from .split import without_autocast
@@ -36,7 +37,7 @@ class Product(NamedTuple):
     def multiply(self, rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(rows, Int8Rows):
             weights = reused(self.kernels, weights, self.rotate)
-        return self.kernels.matmul(rows, weights, offsets, dtype)
+        return counted(self.kernels).matmul(rows, weights, offsets, dtype)
 
     def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
         return backward_dtype(self.kernels, self.precision, rows_dtype)
@@ -55,9 +56,9 @@ class Product(NamedTuple):
             return self.weight_gradient(operand, dy, offsets, like.mT).mT
         terms, gradient = [OuterProduct(dy, operand, offsets)], like.new_empty(like.shape)
         if self.precision == "int8_full":
-            self.kernels.int8_weight_gradient(terms, gradient, False, self.rotate)
+            counted(self.kernels).int8_weight_gradient(terms, gradient, False, self.rotate)
         else:
-            self.kernels.weight_gradient(terms, gradient, False)
+            counted(self.kernels).weight_gradient(terms, gradient, False)
         return gradient
 
 
@@ -73,19 +74,23 @@ class GroupedMatmul(torch.autograd.Function):
         with without_autocast(rows):
             operand = product.operand(rows)
             results = [product.multiply(operand, w, offsets, product.dtype) for w in weights]
-        kept = (operand.values, operand.scales) if isinstance(operand, Int8Rows) else (rows, None)
+        kept: tuple[Tensor | None, ...] = None, None, None
+        if any(ctx.needs_input_grad[3:]):
+            kept = rows, None, None
+            if isinstance(operand, Int8Rows):
+                kept = operand.values, operand.scales, graph_edge(rows)
         ctx.save_for_backward(
             offsets,
-            *(kept if any(ctx.needs_input_grad[3:]) else (None, None)),
+            *kept,
             *(w if isinstance(w, Tensor) else None for w in weights),
         )
         return tuple(results)
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, rows, scales, *tensors = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Saved, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, rows, scales, _, *tensors = saved
         product, wanted = ctx.product, ctx.needs_input_grad[3:]
         operand = rows if scales is None else Int8Rows(rows, scales, product.rotate)
         dtype = ctx.rows_dtype if len(tensors) == 1 else sum_dtype(ctx.rows_dtype)

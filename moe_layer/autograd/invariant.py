@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import invariant, select
+from ..torch_support import is_tracing
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -39,7 +40,7 @@ def revaluing(function: Function) -> Function:
     operator.register_fake(lambda usual, *_: usual.new_empty(usual.shape))
 
     def call(*inputs: Any) -> Tensor:
-        usual, compute = inputs[0], operator if torch.compiler.is_compiling() else values
+        usual, compute = inputs[0], operator if is_tracing() else values
         result = compute(*(i.detach() if isinstance(i, Tensor) else i for i in inputs))
         return _Revalued.apply(usual, result) if usual.requires_grad else result
 

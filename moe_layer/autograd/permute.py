@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..eager import eager_only
 from ..kernels import Kernels, sum_dtype
+from ..torch_support import eager_only
+from .first_order import Saved, first_order
 
 
 def _sum(kernels: Kernels, rows: Tensor, slots: Tensor, probs: Tensor | None) -> Tensor:
@@ -30,9 +30,9 @@ class Permute(torch.autograd.Function):
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, drows: Tensor) -> tuple[None, Tensor, None, None]:
-        (slots,) = ctx.saved_tensors
+    @first_order
+    def backward(ctx: Any, saved: Saved, drows: Tensor) -> tuple[None, Tensor, None, None]:
+        (slots,) = saved
         return None, _sum(ctx.kernels, drows, slots, None), None, None
 
 
@@ -49,9 +49,11 @@ class Unpermute(torch.autograd.Function):
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor | None, None, Tensor | None]:
-        rows, slots, probs = ctx.saved_tensors
+    @first_order
+    def backward(
+        ctx: Any, saved: Saved, dy: Tensor
+    ) -> tuple[None, Tensor | None, None, Tensor | None]:
+        rows, slots, probs = saved
         drows = dprobs = None
         if ctx.needs_input_grad[1]:
             # Unused slots all point at one more row, which is cut off.

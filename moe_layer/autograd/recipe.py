@@ -1,7 +1,7 @@
 """How the experts compute: on which kernels, and in what precision."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ..kernels import (
     Weights,
     sum_dtype,
 )
+from ..kernels.flops import counted
 from ..kernels.invariant import InvariantActivation
 from .kept_packs import reused
 from .weights import ExpertWeights
@@ -55,6 +56,11 @@ class Recipe:
     @property
     def backward_dtype(self) -> torch.dtype:
         return backward_dtype(self.kernels, self.precision, self.dtype)
+
+    def counted(self) -> "Recipe":
+        """With kernels that report their products, if a FlopCounterMode is active."""
+        kernels = counted(self.kernels)
+        return self if kernels is self.kernels else replace(self, kernels=kernels)
 
     def tokens_operand(self, x: Tensor) -> Rows:
         return self.kernels.quantize(x, self.rotate) if self.int8 else x

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..comm.handle import Handle
-from ..eager import eager_only
+from ..torch_support import eager_only
+from .first_order import Saved, first_order
 
 Tensors = Sequence[Tensor | None]
 
@@ -44,16 +44,17 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: SplitOperator, after: Tensor, *inputs: Tensor | None) -> Tensor:
         ctx.operator = operator
+        link = after.new_empty(0)
         with without_autocast(after):
-            ctx.save_for_backward(*operator.start(inputs))
-        return after.new_empty(0)
+            ctx.save_for_backward(link, *operator.start(inputs))
+        return link
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
+    @first_order
+    def backward(ctx: Any, saved: Saved, link: Tensor) -> tuple[Tensor | None, ...]:
         with without_autocast(link):
-            return None, link, *ctx.operator.finish_backward(ctx.saved_tensors)
+            return None, link, *ctx.operator.finish_backward(saved[1:])
 
 
 class _Finish(torch.autograd.Function):
@@ -66,10 +67,10 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     @eager_only
-    @once_differentiable
-    def backward(ctx: Any, link: Tensor, *gradients: Tensor) -> tuple[None, Tensor]:
+    @first_order
+    def backward(ctx: Any, saved: Saved, link: Tensor, *gradients: Tensor) -> tuple[None, Tensor]:
         operator = ctx.operator
-        (recomputed,) = ctx.saved_tensors
+        (recomputed,) = saved
         for rank, fingerprint in enumerate(recomputed.tolist()):
             if fingerprint != operator.fingerprints[rank]:
                 raise RuntimeError(

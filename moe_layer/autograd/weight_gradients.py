@@ -24,7 +24,7 @@ class WeightGradients:
         buffers: Mapping[str, Matrices],
         max_bytes: int | None,
     ) -> None:
-        self._recipe, self._buffers, self._max_bytes = recipe, buffers, max_bytes
+        self._recipe, self._buffers, self._max_bytes = recipe.counted(), buffers, max_bytes
         self._wanted = {name: stand_in(weight) for name, weight in wanted.items()}
         self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
         self._held_bytes: dict[int, int] = {}  # by address, since terms share operands

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ..eager import eager_only
+from ..torch_support import eager_only
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -8,20 +8,23 @@ reach the same verdict without another round trip.
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from ..torch_support import eager_only
 from .handle import Handle, then
 from .transport import Transport
 
 _NUMBERS = 12
-_TEXT_BYTES = 416
+_TEXT_BYTES = 912
 # A header's status is 0, or one more than the position of its sender's kind of error.
 _ERRORS = (TypeError, ValueError, Exception)
 
 Settings = Mapping[str, object]
 Table = list[list[int]]  # numbers for each rank, or from each rank
+_sent: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # headers, by process group
 
 
 def exchange_headers(
@@ -40,13 +43,19 @@ def exchange_fault(transport: Transport, fault: Exception, phase: str) -> Handle
 
 @contextmanager
 def sharing_faults(transport: Transport) -> Iterator[None]:
-    """For the code that precedes a count exchange: an error in it is raised on all ranks."""
+    """For a block that leads to a count exchange. An error before that is raised on all ranks."""
+    before = _headers_sent(transport) if transport.size > 1 else None
     try:
         yield
     except Exception as fault:
-        if transport.size > 1:
+        if before is not None and before == _headers_sent(transport):
             exchange_fault(transport, fault, "count exchange").wait()
         raise
+
+
+@eager_only
+def _headers_sent(transport: Transport) -> int:
+    return _sent.get(transport.group, 0)
 
 
 def _exchange(
@@ -54,10 +63,12 @@ def _exchange(
 ) -> Handle[Table]:
     encoded = text.encode(errors="replace")
     padded = bytearray(encoded[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
-    words = torch.frombuffer(padded, dtype=torch.int64).tolist()
+    words = torch.frombuffer(padded, dtype=torch.int64).expand(transport.size, -1)
     opening = [status, zlib.crc32(encoded)]
-    rows = [[*opening, *row, *[0] * (_NUMBERS - len(row)), *words] for row in numbers]
-    headers = torch.tensor(rows, dtype=torch.int64, device=transport.header_device)
+    rows = [[*opening, *row, *[0] * (_NUMBERS - len(row))] for row in numbers]
+    headers = torch.cat([words.new_tensor(rows), words], dim=1).to(transport.header_device)
+    if transport.size > 1:
+        _sent[transport.group] = _headers_sent(transport) + 1
     ones = [1] * transport.size
     arriving = transport.all_to_all(headers, ones, ones, phase)
     return then(arriving, lambda arrived: _read(transport.name, arrived.cpu(), len(numbers[0])))

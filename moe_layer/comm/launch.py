@@ -1,5 +1,6 @@
 """Starting torch.distributed, however the program was launched."""
 
+import itertools
 import os
 import socket
 from dataclasses import dataclass
@@ -9,10 +10,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .transport import GroupTransport
+from ..torch_support import job_store
+from .transport import GroupTransport, publish_expert_group
 
 # Where MPICH and Intel MPI, Open MPI, and srun give the number of processes.
 _MPI_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# Where they give a process's place on its node. Slurm's comes last, since mpiexec inside an
+# allocation passes on the batch script's.
+_LOCAL_RANK_VARIABLES = (
+    *("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
+    *("PALS_LOCAL_RANKID", "SLURM_LOCALID"),
+)
+_votes = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class World:
 
 
 class _Launch(NamedTuple):
-    local_rank: int
+    local_rank: int | None  # None leaves it to the environment
     arguments: dict[str, Any]  # for init_process_group
 
 
@@ -38,11 +47,11 @@ def init(
     """Joins the processes started by torchrun, mpiexec or srun, or runs alone.
 
     `ep` ranks (default: all) share out one set of experts. `device` is a type such as "cpu" or
-    "cuda" (default: the accelerator, if there is one). A rank that waits for another for longer
-    than `timeout` raises. A default group that already exists is kept.
+    "cuda" (default: the accelerator, if there is one). No rank waits for another for longer than
+    `timeout`. A default group that already exists is kept, and so is the device chosen for it.
     """
-    launch = _Launch(0, {}) if dist.is_initialized() else _detect_launch(timeout)
-    chosen = _choose_device(device, int(os.environ.get("LOCAL_RANK", launch.local_rank)))
+    launch = _Launch(None, {}) if dist.is_initialized() else _detect_launch(timeout)
+    chosen = _choose_device(device, launch.local_rank)
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(chosen)
         dist.init_process_group(backend, timeout=timeout, **launch.arguments)
@@ -61,16 +70,18 @@ def init(
         transport = GroupTransport(group, "moe_layer.comm.init")
         probe, ones = torch.zeros(transport.size, device=chosen), [1] * transport.size
         transport.sum_(transport.all_to_all(probe, ones, ones, "start-up").wait(), "start-up")
+    if ep > 1:
+        publish_expert_group(groups[0])
     return World(dist.get_rank(), size, chosen, *groups)
 
 
 def _detect_launch(timeout: timedelta) -> _Launch:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _Launch(0, {"init_method": "env://"})
+        return _Launch(None, {"init_method": "env://"})
     sizes = [int(os.environ[name]) for name in _MPI_SIZE_VARIABLES if name in os.environ]
     if max(sizes, default=1) > 1 or (not sizes and "PMIX_RANK" in os.environ):
         return _meet_through_mpi(sizes[0] if sizes else None, timeout)
-    return _Launch(0, {"store": dist.HashStore(), "rank": 0, "world_size": 1})
+    return _Launch(None, {"store": dist.HashStore(), "rank": 0, "world_size": 1})
 
 
 def _meet_through_mpi(expected_size: int | None, timeout: timedelta) -> _Launch:
@@ -105,7 +116,7 @@ def _meet_through_mpi(expected_size: int | None, timeout: timedelta) -> _Launch:
     return _Launch(local_rank, {"store": store, "rank": rank, "world_size": size})
 
 
-def _choose_device(wanted: str | None, local_rank: int) -> torch.device:
+def _choose_device(wanted: str | None, local_rank: int | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     available = ["cpu"]
     if accelerator is not None and accelerator.type != "mps":  # which has no collectives
@@ -115,6 +126,28 @@ def _choose_device(wanted: str | None, local_rank: int) -> torch.device:
         raise ValueError(f"device must be one of {available} on this machine, got {wanted!r}")
     if kind == "cpu":
         return torch.device("cpu")
-    index = local_rank % torch.accelerator.device_count()
+    index = _callers_device_index(kind) if dist.is_initialized() else None
+    if index is None:
+        launchers = (os.environ.get(name) for name in _LOCAL_RANK_VARIABLES)
+        places = os.environ.get("LOCAL_RANK"), local_rank, *launchers, 0
+        index = int(next(p for p in places if p is not None)) % torch.accelerator.device_count()
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
+
+
+def _callers_device_index(kind: str) -> int | None:
+    """The device that the maker of the default group chose, if it chose one.
+
+    Device 0 is current whether it was chosen or not, so the ranks vote: if any has left it, all
+    have chosen. They vote in the store, since a collective would need the device.
+    """
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    if bound is not None and bound.type == kind:
+        return bound.index
+    current, store = torch.accelerator.current_device_index(), job_store()
+    key = f"moe_layer/device_vote/{next(_votes)}"
+    store.add(f"{key}/moved", int(current != 0))
+    if store.add(f"{key}/voters", 1) == dist.get_world_size():
+        store.set(f"{key}/closed", "")
+    store.wait([f"{key}/closed"])
+    return current if store.add(f"{key}/moved", 0) else None

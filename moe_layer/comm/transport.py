@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..torch_support import job_store
 from . import pairwise
 from .handle import Handle
 from .tracing import span
@@ -17,6 +18,7 @@ class Transport(Protocol):
     name: str  # of the caller, for error messages
     rank: int
     size: int
+    group: "dist.ProcessGroup | None"
 
     @property
     def header_device(self) -> torch.device:
@@ -26,6 +28,22 @@ class Transport(Protocol):
         self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], phase: str
     ) -> Handle[Tensor]:
         """Starts sending consecutive runs of rows, one to each rank. `rows` is given away."""
+
+
+_EXPERT_GROUP_KEY = "moe_layer/expert_group"
+
+
+def publish_expert_group(group: "dist.ProcessGroup | None") -> None:
+    """Tells the whole job that it shards experts, and over which ranks. A pipeline stage without
+    experts has no other way to know."""
+    job_store().set(_EXPERT_GROUP_KEY, " ".join(map(str, dist.get_process_group_ranks(group))))
+
+
+def published_expert_group() -> list[int]:
+    """The global ranks of one of the job's expert groups, or none."""
+    if not dist.is_initialized() or not job_store().check([_EXPERT_GROUP_KEY]):
+        return []
+    return list(map(int, job_store().get(_EXPERT_GROUP_KEY).split()))
 
 
 def _start_collective(
@@ -53,6 +71,8 @@ def _start_collective(
 class GroupTransport:
     """torch.distributed over a process group, or this process alone if there is none."""
 
+    _accelerator: torch.device | None = None  # where the caller's tensors were last seen
+
     def __init__(self, group: "dist.ProcessGroup | None", name: str) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(
@@ -67,12 +87,21 @@ class GroupTransport:
         """A copy of a module talks to the same ranks."""
         return GroupTransport(self.group, self.name)
 
+    def following(self, *tensors: object) -> "GroupTransport":
+        """Notes the first accelerator among the tensors' devices, for `header_device`. The current
+        device would do only if the caller has set it."""
+        for tensor in tensors if self.size > 1 else ():
+            if isinstance(tensor, Tensor) and tensor.device.type not in ("cpu", "meta"):
+                self._accelerator = tensor.device
+                break
+        return self
+
     @property
     def header_device(self) -> torch.device:
-        if self.size == 1:
+        if self.group is None or self.size == 1 or "cpu" in (libraries := self._libraries()):
             return torch.device("cpu")
-        libraries = self._libraries()
-        return torch.device("cpu" if "cpu" in libraries else next(iter(libraries)))
+        known = self._accelerator, self.group.bound_device_id, torch.device(next(iter(libraries)))
+        return next(device for device in known if device is not None and device.type in libraries)
 
     def _libraries(self) -> dict[str, str]:
         """The group's collective library for each type of device."""
@@ -100,16 +129,25 @@ class GroupTransport:
     def sum_(self, tensor: Tensor, phase: str) -> Tensor:
         """Replaces a contiguous tensor with its sum over the ranks."""
         if self.size > 1:
-            with self._during(phase, "wait"):
-                dist.all_reduce(tensor, group=self.group)
+            with self._during(phase, "wait"), self._staged(tensor) as staged:
+                dist.all_reduce(staged, group=self.group)
         return tensor
 
     def broadcast_(self, tensor: Tensor, phase: str) -> Tensor:
         """Replaces a contiguous tensor with the first rank's."""
         if self.size > 1:
-            with self._during(phase, "wait"):
-                dist.broadcast(tensor, group=self.group, group_src=0)
+            with self._during(phase, "wait"), self._staged(tensor) as staged:
+                dist.broadcast(staged, group=self.group, group_src=0)
         return tensor
+
+    @contextmanager
+    def _staged(self, tensor: Tensor) -> Iterator[Tensor]:
+        """The tensor, or a copy that the group can reach: NCCL takes none that FSDP offloads."""
+        if tensor.device.type in self._libraries():
+            yield tensor
+        else:
+            yield (staged := tensor.to(self.header_device))
+            tensor.copy_(staged)
 
     @contextmanager
     def _during(self, phase: str, action: str) -> Iterator[None]:

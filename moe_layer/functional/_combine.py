@@ -14,8 +14,8 @@ from ..autograd.permute import Unpermute
 from ..comm.handle import Handle, then
 from ..comm.header import exchange_fault, exchange_headers
 from ..comm.plan import Needs, announce, joint_needs, way_back
-from ..eager import eager_only
 from ..kernels import sum_dtype
+from ..torch_support import eager_only
 from ._dispatch import DispatchPlan, Wire
 from ._special_experts import Constants
 

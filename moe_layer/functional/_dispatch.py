@@ -15,8 +15,8 @@ from ..comm.handle import Handle, then
 from ..comm.header import sharing_faults
 from ..comm.plan import Needs, Plan, agree
 from ..comm.transport import GroupTransport
-from ..eager import eager_only
 from ..kernels import Backend, Kernels, Routes, select
+from ..torch_support import eager_only
 from ._special_experts import ExpertCounts
 
 Wire = Literal["float", "int8"]
@@ -77,7 +77,7 @@ def dispatch_v2(
         rotate: spreads outliers before rounding to int8, on this way and on the way back.
         name: begins the messages of errors that involve other ranks.
     """
-    transport = GroupTransport(group, name)
+    transport = GroupTransport(group, name).following(x)
     counts = ExpertCounts(num_experts, zero_experts, copy_experts, constant_experts)
     with sharing_faults(transport):
         checks.choice("wire", wire, Wire)

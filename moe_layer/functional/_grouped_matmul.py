@@ -8,6 +8,7 @@ from .. import checks
 from ..autograd import operators
 from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..kernels import Backend, Precision, select
+from ..torch_support import always_recomputed, is_tracing
 
 
 def grouped_matmul(
@@ -39,8 +40,8 @@ def grouped_matmul(
     checks.int8_depths(precision, {"the rows' width": inputs}, {"the result's width": outputs})
     dtype = checks.compute_dtype("rows", rows, weights=weights)
     offsets = F.pad(tokens_per_expert.to(rows.device).cumsum(0), (1, 0))
-    if torch.compiler.is_compiling():
-        return operators.grouped_matmul(
+    if is_tracing():
+        return operators.run_grouped_matmul(
             rows.to(dtype), weights, offsets, backend, dtype, precision, rotate
         )
 
@@ -49,5 +50,6 @@ def grouped_matmul(
     spare = len(rows) - sum(counts)
     live = (rows[: sum(counts)] if spare else rows).to(dtype)
     product = Product(select(backend, rows.device, dtype), dtype, precision, rotate)
-    (result,) = GroupedMatmul.apply(product, live, offsets, weights)
+    with always_recomputed():
+        (result,) = GroupedMatmul.apply(product, live, offsets, weights)
     return F.pad(result, (0, 0, 0, spare)) if spare else result

@@ -7,8 +7,8 @@ from torch import Tensor
 from .. import checks
 from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..autograd.permute import Permute, Unpermute
-from ..eager import eager_only
 from ..kernels import Backend, Precision, Routes, select
+from ..torch_support import eager_only
 
 
 @overload

@@ -10,11 +10,11 @@ from ..autograd.call import plan_call
 from ..autograd.moe import MoeOperator, forward_alone
 from ..autograd.recipe import Recipe
 from ..autograd.weights import ExpertWeights, GradientBuffers
-from ..comm.header import sharing_faults
+from ..comm.header import Settings, sharing_faults
 from ..comm.schedules import Strategy
-from ..comm.transport import GroupTransport, Transport
-from ..eager import eager_only
-from ..kernels import ActivationName, Backend, Precision, stand_in, sum_dtype
+from ..comm.transport import GroupTransport
+from ..kernels import ActivationName, Backend, Matrices, Precision, stand_in, sum_dtype
+from ..torch_support import eager_only, is_tracing
 from ._options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
 
 
@@ -65,7 +65,7 @@ def moe(
         shared: returns a [T, H] term to add. It is called while the answers travel.
         name: begins the messages of errors that involve other ranks.
     """
-    transport = GroupTransport(group, name)
+    transport = GroupTransport(group, name).following(down, x)
     with sharing_faults(transport):
         function = checked_activation(activation, clamp)
         options = Options(
@@ -84,7 +84,7 @@ def moe(
 
 
 def run_experts(
-    transport: Transport,
+    transport: GroupTransport,
     options: Options,
     x: Tensor,
     expert_ids: Tensor,
@@ -92,10 +92,14 @@ def run_experts(
     weights: ExpertWeights,
     shared: Callable[[], Tensor] | None = None,
     buffers: GradientBuffers | None = None,
+    routing: Settings | None = None,
 ) -> Tensor:
-    """`moe`, for modules and integrations, whose weights may be separate, packed or adapted."""
-    if transport.size > 1 or buffers is not None or not torch.compiler.is_compiling():
-        return _run_eagerly(transport, options, x, expert_ids, probs, weights, shared, buffers)
+    """`moe`, for modules and integrations, whose weights may be separate, packed or adapted.
+    All ranks must also agree on `routing`, the settings of the caller's router."""
+    if transport.size > 1 or buffers is not None or not is_tracing():
+        return _run_eagerly(
+            transport, options, x, expert_ids, probs, weights, shared, buffers, routing
+        )
     precision, strategy, backend, act, rotate, recompute, workspace_bytes, batch_invariant = options
     x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
     activation = act.curve, act.gated, act.clamp, act.offset
@@ -106,7 +110,7 @@ def run_experts(
 
 @eager_only
 def _run_eagerly(
-    transport: Transport,
+    transport: GroupTransport,
     options: Options,
     x: Tensor,
     expert_ids: Tensor,
@@ -114,9 +118,10 @@ def _run_eagerly(
     weights: ExpertWeights,
     shared: Callable[[], Tensor] | None,
     buffers: GradientBuffers | None,
+    routing: Settings | None,
 ) -> Tensor:
     precision, strategy, _, activation, rotate, recompute, workspace_bytes, _ = options
-    with sharing_faults(transport):
+    with sharing_faults(transport.following(x)):
         x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
         dtype = x.dtype
         kernels = options.kernels(x.device, dtype)
@@ -142,6 +147,7 @@ def _run_eagerly(
         "gate_up_bias": weights.gate_up_bias is not None,
         "down_bias": weights.down_bias is not None,
         "batch_invariant": options.batch_invariant,
+        **(routing or {}),
     }
     if options.batch_invariant:
         settings["backend"] = kernels.description  # each rounds its activations in its own way
@@ -194,6 +200,9 @@ def _checked(
     for (name, axes), tensor in zip(optional.items(), weights[2:], strict=True):
         if tensor is not None:
             check(name, tensor, f"local_experts {axes}")
+    for name, weight in (("gate_up", weights.gate_up), ("down", weights.down)):
+        for matrix in weight.tensors[1:] if isinstance(weight, Matrices) else ():
+            checks.has_values(name, matrix)
     check("x", x, "tokens hidden_size")
     check("expert_ids", expert_ids, "tokens top_k", checks.INTEGERS)
     check("probs", probs, "tokens top_k")

@@ -3,8 +3,8 @@ from torch import Tensor
 
 from .. import checks
 from ..autograd.permute import Permute, Unpermute
-from ..eager import eager_only
 from ..kernels import Backend, select, sum_dtype
+from ..torch_support import eager_only
 
 _MAP_DTYPES = (torch.bool, torch.int8)
 

@@ -34,7 +34,8 @@ class ExpertCounts(NamedTuple):
         """[T, H] in probs' dtype. Copy experts give x; constant ones alpha_1 * x + alpha_2 * v."""
         first_copy = self.routed + self.zero
         first_constant = first_copy + self.copy
-        wide = x.where((expert_ids >= first_copy).any(1, keepdim=True), 0).to(probs.dtype)
+        takes_part = (expert_ids >= first_copy).any(1, keepdim=True)
+        wide = x.where(takes_part, 0).to(probs.dtype)
         copies = (expert_ids >= first_copy) & (expert_ids < first_constant)
         y = probs.where(copies, 0).sum(1, keepdim=True) * wide
         if constants is not None:
@@ -43,6 +44,7 @@ class ExpertCounts(NamedTuple):
             weights_TN = probs[..., None].where(expert_ids[..., None] == ids, 0).sum(1)
             with torch.autocast(x.device.type, enabled=False):
                 y = y + (weights_TN @ alpha_1) * wide + weights_TN @ (alpha_2 * v)
+            y = y.where(takes_part, 0)  # or a NaN gradient at padding would reach the constants
         if batch_invariant:
             tables = constants or (None, None, None)
             return special_output(y, wide, expert_ids, probs, first_copy, first_constant, *tables)

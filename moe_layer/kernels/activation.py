@@ -87,4 +87,6 @@ class Activation:
             dz = torch.cat([dgate, gradient * curve.value(parts[0])], dim=-1)
         else:
             dz = curve.backward(gradient, parts[0])
-        return dz if self.clamp is None else dz.where(torch.cat(parts, dim=-1) == z, 0)
+        if self.clamp is None:
+            return dz
+        return dz.where((torch.cat(parts, dim=-1) == z) | z.isnan(), 0)

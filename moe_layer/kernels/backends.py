@@ -36,8 +36,8 @@ def _cpu_kernels(wanted: str | None) -> Kernels:
     available = cpu.instruction_sets()
     if wanted and wanted not in available:
         raise ValueError(f"{ISA_VARIABLE} must be one of {available} on this CPU, got {wanted!r}")
-    if not wanted and amx.has_amx() and (dtypes := amx.faster_dtypes(available[0])):
-        return amx.AmxKernels(available[0], dtypes)
+    if not wanted and amx.has_amx():
+        return amx.AmxKernels(available[0])
     return cpu.CpuKernels(wanted or available[0])
 
 

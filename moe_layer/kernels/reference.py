@@ -160,7 +160,7 @@ class ReferenceKernels(Kernels):
         incoming = _grouped(dy_TH, weights_LIH, routes.offsets, routes.tokens)
         if term_RI is not None:
             incoming += term_RI
-        z = z_RZ.to(incoming.dtype)
+        z = z_RZ.to(torch.promote_types(incoming.dtype, probs_R.dtype))
         dz, hidden = activation.backward(z, incoming * probs_R[:, None]), activation(z)
         return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
 

@@ -7,6 +7,7 @@ move the reader of a scattered buffer ahead of the scatter, which loses the rout
 import torch
 from torch import Tensor
 
+from ..torch_support import is_tracing
 from .invariant import add_up
 
 
@@ -34,7 +35,7 @@ def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) ->
 
 def pick(values: Tensor, ids: Tensor) -> Tensor:
     """values.gather(1, ids)."""
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         return values.gather(1, ids)
     return values[:, None].where(_one_hot(ids, values.shape[1]), 0).sum(2)
 
@@ -45,10 +46,16 @@ def _one_hot(ids: Tensor, choices: int) -> Tensor:
 
 def count_routes(expert_ids: Tensor, num_experts: int) -> Tensor:
     """[num_experts] int64. Ids of -1 are left out."""
-    if torch.compiler.is_compiling():
+    if is_tracing():
         return _one_hot(expert_ids, num_experts).sum((0, 1))
     ids = expert_ids.flatten() + 1
     return ids.new_zeros(num_experts + 1).index_add_(0, ids, torch.ones_like(ids))[1:]
+
+
+def capacity(routes: Tensor, share: float) -> Tensor:
+    """ceil(routes * share), in integers. The share is rounded down, since in floating point
+    1.2 * 100 / 8 comes out above 15."""
+    return -(routes * -max(1, int(min(share, 1) * 2**36)) >> 36)
 
 
 def over_capacity(expert_ids: Tensor, capacity: Tensor) -> Tensor:

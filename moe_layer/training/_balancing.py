@@ -6,16 +6,19 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..router import Router
-from ._grid import grid_of
+from ._grid import Grid, grid_of
 
 
-@torch.no_grad()
 def update_balancing_bias(
     model: nn.Module, *, replica_group: "dist.ProcessGroup | None" = None
 ) -> None:
     """Moves each expert's bias by `bias_update_rate`: down if all ranks together chose it more than
     the mean since the last call, up if less. `sync_gradients` calls this."""
-    grid = grid_of(model, replica_group, "update_balancing_bias")
+    move_biases(model, grid_of(model, replica_group, "update_balancing_bias"))
+
+
+@torch.no_grad()
+def move_biases(model: nn.Module, grid: Grid) -> None:
     for router in (module for module in model.modules() if isinstance(module, Router)):
         bias, rate = router.expert_bias, router.config.bias_update_rate
         if bias is not None and rate:

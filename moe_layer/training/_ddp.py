@@ -14,10 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..wrappers import Preparation, SharedOut, shared_out_names
 from ._grid import grid_of
+from ._overflow import share_overflow
 from ._sync import EXPERT_PHASE, average_gradients, copy_from_first_
 
 _hooked = WeakIdKeyDictionary()  # parameters
 _unaveraged = WeakIdKeyDictionary()  # modules
+_unchecked: dict[SharedOut, None] = {}  # for overflow, in the order of backward
 
 
 def prepare_for_ddp(model: nn.Module, *, replica_group: "dist.ProcessGroup | None" = None) -> None:
@@ -34,6 +36,7 @@ def prepare_for_ddp(model: nn.Module, *, replica_group: "dist.ProcessGroup | Non
     for module in grid.experts:
         if module._preparation is None:
             module.register_forward_pre_hook(torch.compiler.disable(_hook_parameters))
+            module.register_forward_hook(torch.compiler.disable(_hook_output))
         module._preparation = Preparation("ddp", grid.across_replicas)
     for tensor in grid.expert_tensors():
         copy_from_first_(tensor, [grid.across_replicas])
@@ -59,9 +62,31 @@ def _hook_parameters(module: SharedOut, arguments: object) -> None:
 @torch.no_grad()
 def _average_over_replicas(module: SharedOut) -> None:
     assert module._preparation is not None
-    replicas, ddp = module._preparation.across_replicas, module._preparation.ddp()
-    if not _unaveraged.pop(module, False) or replicas.size == 1:
-        return
-    # Both flags are off when this pass and the last forward pass are inside `no_sync`.
-    if ddp is None or ddp.require_backward_grad_sync or ddp.require_forward_param_sync:
+    replicas = module._preparation.across_replicas
+    if _unaveraged.pop(module, False) and replicas.size > 1 and _is_syncing(module):
         average_gradients([*module.parameters()], [replicas], replicas.size, EXPERT_PHASE)
+
+
+def _hook_output(module: SharedOut, arguments: object, output: Tensor) -> None:
+    """On the output, since a rank whose own experts are frozen must take part too."""
+
+    def on_gradient(gradient: Tensor) -> None:
+        _unchecked[module] = None
+        Variable._execution_engine.queue_callback(_share_overflow)
+
+    if output.requires_grad:
+        output.register_hook(on_gradient)
+
+
+def _share_overflow() -> None:
+    """Before or after the average over the replicas: either way it reaches the whole grid."""
+    modules = list(filter(_is_syncing, _unchecked))
+    _unchecked.clear()
+    share_overflow(modules)
+
+
+def _is_syncing(module: SharedOut) -> bool:
+    assert module._preparation is not None
+    ddp = module._preparation.ddp()
+    # Both flags are off when this pass and the last forward pass are inside `no_sync`.
+    return ddp is None or ddp.require_backward_grad_sync or ddp.require_forward_param_sync

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..pieces import is_dtensor
 from ..wrappers import Preparation
 from ._grid import Grid, grid_of
+from ._overflow import non_finite_flags
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
@@ -56,16 +59,42 @@ def prepare_for_fsdp(
         sharded: Any = fully_shard(
             module, mesh=mesh["replica"], shard_placement_fn=placement, **options
         )
-        sharded.set_gradient_divide_factor = functools.partial(divide_sum_by, sharded, replicas)
+        sharded.set_gradient_divide_factor = functools.partial(
+            divide_sum_by, sharded, replicas, then=_OverflowCheck(module, grid)
+        )
         sharded.set_gradient_divide_factor(mesh.size())
 
 
-def divide_sum_by(module: "FSDPModule", replicas: int, factor: float) -> None:
+class _OverflowCheck:
+    """After a pass in fp16, makes a module's reduced gradients NaN on all ranks if any overflowed.
+
+    A gradient scaler does share its verdict among DTensors, but only along the sharded axes of the
+    first one's mesh. Under hybrid sharding that leaves out ranks with other experts. Other dtypes
+    need no scaler, and are spared the wait for the other ranks.
+    """
+
+    def __init__(self, module: nn.Module, grid: Grid) -> None:
+        self._transports, self._ran_in_fp16 = grid.transports, False
+        module.register_forward_hook(self._note_dtype)
+
+    def _note_dtype(self, module: nn.Module, arguments: object, output: Tensor) -> None:
+        self._ran_in_fp16 = output.dtype == torch.float16
+
+    def __call__(self, gradients: Tensor) -> None:
+        if self._ran_in_fp16:
+            gradients += non_finite_flags([gradients], self._transports)
+
+
+def divide_sum_by(
+    module: "FSDPModule", replicas: int, factor: float, then: Callable[[Tensor], None] | None = None
+) -> None:
     """Takes the place of FSDP's own setting, which needs a reduction that only NCCL has, and is
     applied twice to fp16 and fp64 gradients when there is one replica."""
 
     def rescale(mean_over_replicas: Tensor) -> None:
         mean_over_replicas.div_(factor / replicas)
+        if then is not None:
+            then(mean_over_replicas)
 
     module.set_all_reduce_hook(rescale)
 

@@ -1,5 +1,6 @@
 """Which ranks hold other experts than this one, and which hold the same."""
 
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import checks
-from ..comm.transport import GroupTransport
+from ..comm.transport import GroupTransport, published_expert_group
+from ..holder import holders_in
 from ..wrappers import SharedOut, ranks_of, shared_out_modules
 
 
@@ -50,17 +52,48 @@ def experts_of(model: nn.Module) -> list[SharedOut]:
     return list(dict.fromkeys(shared_out_modules(model).values()))
 
 
-def grid_of(model: nn.Module, replica_group: "dist.ProcessGroup | None", caller: str) -> Grid:
+def grid_of(
+    model: nn.Module,
+    replica_group: "dist.ProcessGroup | None",
+    caller: str,
+    expert_group: "dist.ProcessGroup | None" = None,
+) -> Grid:
+    """`expert_group` stands in for the layers' group where a pipeline stage has no experts."""
     experts = experts_of(model)
     groups = [module._transport.group for module in experts]
+    if expert_group is not None:
+        groups.append(GroupTransport(expert_group, caller).group)
     if len({tuple(ranks_of(group)) for group in groups}) > 1:
         raise ValueError(f"{caller} needs all of a model's layers to use the same expert group")
-    across_replicas = GroupTransport(replica_group, caller)
-    if experts:
+    weights = list(islice(model.parameters(), 1))
+    across_replicas = GroupTransport(replica_group, caller).following(*weights)
+    if groups:
         replicas, others = ranks_of(replica_group), ranks_of(groups[0])
         if len(set(replicas) & set(others)) > 1:
             raise ValueError(
                 f"replica_group must join ranks that hold the same experts, but its ranks "
                 f"{replicas} overlap the expert group's, {others}"
             )
-    return Grid(GroupTransport(groups[0] if groups else None, caller), across_replicas, experts)
+    across_experts = GroupTransport(groups[0] if groups else None, caller).following(*weights)
+    return Grid(across_experts, across_replicas, experts)
+
+
+def refuse_unplaced_stage(model: nn.Module, grid: Grid) -> None:
+    """A model without experts, in a job that shards some, does not show which ranks hold copies of
+    it. Raises if the grid leaves out those that would form its expert group."""
+    if grid.across_experts.group is not None or any(holders_in(model)):
+        return
+    if not (example := sorted(published_expert_group())) or not any(
+        True for _ in model.parameters()
+    ):
+        return
+    size, stride, rank = len(example), example[1] - example[0], dist.get_rank()
+    first = rank - rank // stride % size * stride
+    if not set(range(first, first + size * stride, stride)) <= set(
+        ranks_of(grid.across_replicas.group)
+    ):
+        raise ValueError(
+            f"{grid.across_replicas.name} got a model without experts, such as a pipeline stage, "
+            f"in a job whose expert groups have {size} ranks; pass this rank's as expert_group, "
+            "or all the ranks that hold this model as replica_group"
+        )

@@ -9,18 +9,28 @@ from torch import nn
 from ..comm.transport import GroupTransport
 from ..kernels import sum_dtype
 from ..pieces import is_dtensor
-from ._balancing import update_balancing_bias
-from ._grid import grid_of
+from ._balancing import move_biases
+from ._grid import grid_of, refuse_unplaced_stage
+from ._overflow import share_overflow
 
 EXPERT_PHASE = "expert gradient reduction"
 _BUCKET_ELEMENTS = 1 << 24
 
 
 @torch.no_grad()
-def sync_gradients(model: nn.Module, *, replica_group: "dist.ProcessGroup | None" = None) -> None:
+def sync_gradients(
+    model: nn.Module,
+    *,
+    replica_group: "dist.ProcessGroup | None" = None,
+    expert_group: "dist.ProcessGroup | None" = None,
+) -> None:
     """Leaves the gradients of one process that averaged all ranks' losses, and moves the balancing
-    biases. Call it once per optimizer step, after the last backward pass."""
-    grid = grid_of(model, replica_group, "sync_gradients")
+    biases. Call it once per optimizer step, after the last backward pass.
+
+    A pipeline stage without experts needs the `expert_group` that its layers would have.
+    """
+    grid = grid_of(model, replica_group, "sync_gradients", expert_group)
+    refuse_unplaced_stage(model, grid)
     ranks = grid.across_experts.size * grid.across_replicas.size
     if ranks > 1:
         if any(module._preparation for module in grid.experts) or _has_dtensors(model):
@@ -31,17 +41,24 @@ def sync_gradients(model: nn.Module, *, replica_group: "dist.ProcessGroup | None
         for module in grid.experts:
             transport = GroupTransport(replica_group, module._transport.name)
             average_gradients([*module.parameters()], [transport], ranks, EXPERT_PHASE)
+        share_overflow(grid.experts)
         shared_out = grid.expert_tensors()
         replicated = [p for p in model.parameters() if p not in shared_out]
         average_gradients(replicated, grid.transports, ranks, "gradient reduction")
-    update_balancing_bias(model, replica_group=replica_group)
+    move_biases(model, grid)
 
 
 @torch.no_grad()
-def sync_parameters(model: nn.Module, *, replica_group: "dist.ProcessGroup | None" = None) -> None:
+def sync_parameters(
+    model: nn.Module,
+    *,
+    replica_group: "dist.ProcessGroup | None" = None,
+    expert_group: "dist.ProcessGroup | None" = None,
+) -> None:
     """Makes replicas agree, by copying from their first rank. Needed once, before training, and
     only if the ranks built the model from different seeds."""
-    grid = grid_of(model, replica_group, "sync_parameters")
+    grid = grid_of(model, replica_group, "sync_parameters", expert_group)
+    refuse_unplaced_stage(model, grid)
     if _has_dtensors(model):
         raise ValueError("sync_parameters must be called before the model is sharded into DTensors")
     shared_out = grid.expert_tensors()

@@ -4,6 +4,6 @@ No shape here depends on the routing. Eager code calls the kernels directly, whi
 """
 
 from .experts import run_experts
-from .matmul import grouped_matmul
+from .matmul import run_grouped_matmul
 
-__all__ = ["grouped_matmul", "run_experts"]
+__all__ = ["run_experts", "run_grouped_matmul"]

@@ -9,8 +9,11 @@ from torch import Tensor
 from ... import checks
 from ...comm.transport import GroupTransport
 from ...kernels import Activation, Int8Rows, PackedWeights, select
+from ...kernels.flops import report_product
+from ...torch_support import is_counting_flops
 from ..call import Call, plan_call
 from ..experts import Batch, ExpertsBackward, Part
+from ..first_order import Saved, first_order
 from ..moe import forward_alone
 from ..recipe import Recipe, z_dtype
 from ..split import without_autocast
@@ -72,6 +75,10 @@ def run_experts(
     needed = x.requires_grad or probs.requires_grad or len(weights.trained) > 0
     keeps = needed and torch.is_grad_enabled()
     settings = *recipe, experts_count, expert_size, layout, dtype, keeps
+    if is_counting_flops():  # as if no slot were unused
+        for weight in weights:
+            if weight is not None and len(weight.shape) == 3:
+                report_product(expert_ids.numel(), weight.shape)
     return experts(x, expert_ids, probs, *floats, *packs, *settings)[0]
 
 
@@ -186,18 +193,35 @@ def _(dy: Tensor, wanted: Sequence[bool], *rest: Any) -> list[Tensor]:
     return gradients_like([x, probs, *weights], wanted)
 
 
+def _report_backward(
+    routes: int, hidden_size: int, s: Settings, weights: Sequence[Any], wanted: Sequence[bool]
+) -> None:
+    """The main products, as if no slot were unused."""
+    z_size = s.expert_size * (1 + s.gated)
+    report_product(routes * (wanted[0] + wanted[2] + s.recompute), (z_size, hidden_size))
+    report_product(routes * (1 + wanted[3]), (hidden_size, s.expert_size))
+    for factor, wants in zip(weights[4:_WEIGHTS], wanted[6:], strict=True):
+        if factor is not None:
+            report_product(routes * (1 + wants), factor.shape)
+
+
 def _keep_experts(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     x, *tensors = inputs[: 3 + _WEIGHTS + _PACKS]
     ctx.settings = Settings(*inputs[3 + _WEIGHTS + _PACKS :])
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[1], output[3])  # the scales are `first_order`'s way to x
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[1:], None if ctx.settings.int8 else x, *tensors)
 
 
-def _differentiate_experts(ctx: Any, dy: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    values, scales, z, x, *tensors = ctx.saved_tensors
+@first_order
+def _differentiate_experts(
+    ctx: Any, saved: Saved, dy: Tensor, *_: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    values, scales, z, x, *tensors = saved
     wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2 : 3 + _WEIGHTS]]
-    x = dy if x is None else x  # which has the same shape and dtype
+    x = dy if ctx.settings.int8 else x  # which has the same shape and dtype
+    if is_counting_flops():
+        _report_backward(tensors[0].numel(), x.shape[1], ctx.settings, tensors[2:], wanted)
     gradients = experts_backward(dy, wanted, values, scales, z, x, *tensors, *ctx.settings)
     dx, *others = only_wanted(gradients, wanted)
     return dx, None, *others, *[None] * (_PACKS + len(ctx.settings))

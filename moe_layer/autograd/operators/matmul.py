@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ... import checks
 from ...kernels import Kernels, select
+from ...kernels.flops import report_product
+from ...torch_support import is_counting_flops
+from ..first_order import Saved, first_order
 from ..grouped_matmul import Product
 from ..split import without_autocast
 from .results import gradients_like, only_wanted, padded
@@ -32,6 +35,13 @@ def _with_spare_zeros(kernels: Kernels, result: Tensor, offsets: Tensor, height:
         is_spare = torch.arange(len(result), device=result.device) >= offsets[-1]
         result.masked_fill_(is_spare[:, None], 0)
     return padded(result, height)
+
+
+def run_grouped_matmul(rows: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    """The operator, counted as if no row were spare."""
+    if is_counting_flops():
+        report_product(len(rows), weights.shape)
+    return grouped_matmul(rows, weights, *rest)
 
 
 @torch.library.custom_op(
@@ -94,9 +104,12 @@ def _keep_matmul(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.settings = inputs[3:]
 
 
-def _differentiate_matmul(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+@first_order
+def _differentiate_matmul(ctx: Any, saved: Saved, dy: Tensor) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad[:2]
-    gradients = grouped_matmul_backward(dy, wanted, *ctx.saved_tensors, *ctx.settings)
+    if is_counting_flops():
+        report_product(sum(wanted) * len(dy), saved[1].shape)
+    gradients = grouped_matmul_backward(dy, wanted, *saved, *ctx.settings)
     return *only_wanted(gradients, wanted), None, *[None] * len(ctx.settings)
 
 

@@ -1,8 +1,6 @@
 """`ep_implementation="moe_layer"`: tokens reach their experts by our dispatch and combine."""
 
 import itertools
-import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from ...comm.header import sharing_faults
 from ...comm.transport import GroupTransport
-from ...eager import eager_only
+from ...torch_support import eager_only
 from ...training._fsdp import divide_sum_by
 from .experts import holder_of_experts, run
 from .unfused import through_rows
@@ -31,8 +29,8 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         self._experts: Any = experts
         name = f"{type(experts).__name__} {next(_layers_built)}"
         self._transport = GroupTransport(ep_mesh.get_group(), name)
-        self._own_fault: Exception | None = None
-        experts.register_forward_hook(self._share_earlier_fault, always_call=True)
+        self._past_pre_hooks = False
+        vars(experts)["_call_impl"] = self._call_with_hooks
         # If transformers goes on to apply FSDP, it sets a divide factor that torch misapplies.
         if any(p.dtype in (torch.float16, torch.float64) for p in experts.parameters()):
             vars(experts)["set_gradient_divide_factor"] = self._average_over_batches
@@ -41,26 +39,25 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         replicas = round(batches) * self.tp_mesh.size() // self.ep_mesh.size()
         divide_sum_by(self._experts, replicas, batches)
 
-    def _share_earlier_fault(self, module: nn.Module, arguments: object, output: object) -> None:
+    @eager_only
+    def _call_with_hooks(self, *arguments: Any, **options: Any) -> Any:
         """A pre-hook's error keeps this rank from the count exchange, where the others wait.
-        torch calls this hook while it handles an error, and then raises that error again."""
-        if output is not None:
-            return
-        fault, own, self._own_fault = sys.exc_info()[1], self._own_fault, None
-        if fault is not None and fault is not own:
-            with suppress(Exception), sharing_faults(self._transport):
-                raise fault
+        A forward hook with `always_call` could tell them, but compiled code does not call it."""
+        self._past_pre_hooks = False
+        try:
+            return type(self._experts)._call_impl(self._experts, *arguments, **options)
+        except Exception:
+            if self._past_pre_hooks:
+                raise
+            with sharing_faults(self._transport):
+                raise
 
     @eager_only
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        try:
-            y = self._run(hidden_states, top_k_index, top_k_weights)
-            return y if self.tp_mesh.size() == 1 else self._whole(y, hidden_states)
-        except Exception as fault:
-            self._own_fault = fault
-            raise
-
-    def _whole(self, y: Tensor, hidden_states: Tensor) -> Tensor:
+        self._past_pre_hooks = True
+        y = self._run(hidden_states, top_k_index, top_k_weights)
+        if self.tp_mesh.size() == 1:
+            return y
         shape, stride = hidden_states.shape, (hidden_states.shape[1], 1)
         return DTensor.from_local(
             y, self.tp_mesh, [Shard(0)], shape=shape, stride=stride

@@ -14,11 +14,11 @@ from ...autograd.grouped_matmul import GroupedMatmul, Product
 from ...autograd.permute import Permute, Unpermute
 from ...autograd.weights import ExpertWeights
 from ...comm.header import exchange_fault, sharing_faults
-from ...eager import eager_only
 from ...functional import combine_v2, dispatch_v2
 from ...functional._combine import _confirm
 from ...holder import Holder
 from ...kernels import Routes, Weights, select, stand_in, sum_dtype
+from ...torch_support import eager_only
 
 # Sorted rows [R, H] and their local expert ids [R] give the experts' outputs.
 RowFunction = Callable[[Tensor, Tensor], Tensor]

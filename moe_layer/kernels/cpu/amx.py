@@ -3,9 +3,7 @@
 Quantisation and the epilogues stay native, so int8 results keep their bits.
 """
 
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -23,12 +21,12 @@ from .kernels import CpuKernels
 _TILE_ROWS = 16
 # Routers, biases and adapters are thinner, and keep the native kernels' fixed order of sums.
 _MIN_WIDTH = 256
-# Wide enough that noise does not change the choice from run to run.
-_MARGIN = 1.5
 
 
 def has_amx() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+    """By the CPU's features and the system's leave to use them, so that like ranks choose alike."""
+    has_tiles = torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported()
+    return has_tiles and torch.cpu._init_amx()
 
 
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
@@ -40,17 +38,14 @@ def _picked(rows: Tensor, gather: Tensor | None, span: slice) -> Tensor:
 
 
 class AmxKernels(CpuKernels):
-    """`dtypes` are those, of bf16 and int8, that torch is to multiply."""
-
-    def __init__(self, instruction_set: str, dtypes: Collection[torch.dtype]) -> None:
+    def __init__(self, instruction_set: str) -> None:
         super().__init__(instruction_set)
-        self._dtypes = dtypes
         self.description = f"cpu ({instruction_set} and AMX)"
 
     def _takes(self, dtype: torch.dtype, weights: Weights, rows: int) -> bool:
         experts, *widths = weights.shape
         return (
-            dtype in self._dtypes
+            dtype in (torch.bfloat16, torch.int8)
             and not isinstance(weights, PackedWeights)
             and min(widths) >= _MIN_WIDTH
             and rows >= _TILE_ROWS * experts
@@ -118,29 +113,3 @@ class AmxKernels(CpuKernels):
             return
         for out, (left, right) in zip(out_LND, rows_by_expert(terms), strict=True):
             torch.addmm(out, left.T, right, beta=int(accumulate), out=out)
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    """The fastest of a few runs."""
-    moments = [time.perf_counter()]
-    for _ in range(7):
-        run()
-        moments.append(time.perf_counter())
-    return min(after - before for before, after in pairwise(moments))
-
-
-def faster_dtypes(instruction_set: str) -> set[torch.dtype]:
-    """Those in which torch wins by a clear margin here, at a typical expert's shape."""
-    native, both = CpuKernels(instruction_set), {torch.bfloat16, torch.int8}
-    weights = torch.ones(1, 1024, 1024, dtype=torch.bfloat16, device="cpu")
-    x, offsets = weights[0, :128], torch.tensor([0, 128], device="cpu")
-
-    def wins(rows: Rows) -> bool:
-        ours, theirs = (
-            _seconds(partial(kernels.matmul, rows, weights, offsets, x.dtype))
-            for kernels in (native, AmxKernels(instruction_set, both))
-        )
-        return theirs * _MARGIN < ours
-
-    operands: dict[torch.dtype, Rows] = {x.dtype: x, torch.int8: native.quantize(x, True)}
-    return {dtype for dtype, rows in operands.items() if wins(rows)}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from ...torch_support import readable
 from ..activation import Activation
 from ..int8 import Int8Rows, rotation_factors
 from ..matrices import Matrices, PackedWeights, Stack, Weights
@@ -19,10 +20,14 @@ from ..protocol import OuterProduct, Rows
 native = importlib.import_module(f"{__package__}._native")
 
 
+def capsule(tensor: Tensor) -> Any:
+    """The only way for a tensor into native code. It takes a tenth of the time of the tensor."""
+    return to_dlpack(readable(tensor))
+
+
 def handed(argument: Any) -> Any:
-    """Tensors become capsules, which take a tenth of the time to hand over."""
     if isinstance(argument, Tensor):
-        return to_dlpack(argument)
+        return capsule(argument)
     return type(argument)(map(handed, argument)) if type(argument) in (tuple, list) else argument
 
 
@@ -51,7 +56,7 @@ def as_rotation(rotate: bool, depth: int) -> Tensor | None:
 
 
 def as_arrays(stack: Stack) -> list[Any]:
-    return [to_dlpack(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
+    return [capsule(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
 
 
 def as_floating(weights: Stack, gated: bool, rotate: bool) -> Any:
@@ -70,7 +75,7 @@ def as_weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
 
 def finished_product(product_RN: Tensor, weights: Weights, gated: bool) -> Any:
     """Stands for weights whose product with the rows is known, so that only the epilogue runs."""
-    return native.Weights(to_dlpack(product_RN), len(weights), weights.shape[2], gated)
+    return native.Weights(capsule(product_RN), len(weights), weights.shape[2], gated)
 
 
 _native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from ..activation import Activation
 from ..int8 import BLOCK, Int8Rows
@@ -25,6 +24,7 @@ from .arguments import (
     as_term,
     as_weights,
     call,
+    capsule,
     handed,
     native,
 )
@@ -195,10 +195,10 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         """Takes only ids that are contiguous int64."""
         sums = torch.empty(x_TH.shape, dtype=torch.float32, device="cpu")
-        arrays = map(to_dlpack, (x_TH, expert_ids, probs))
+        arrays = map(capsule, (x_TH, expert_ids, probs))
         weights = map(as_packed, packs)
         threads = torch.get_num_threads()
-        self._native.infer(*arrays, *weights, as_activation(activation), to_dlpack(sums), threads)
+        self._native.infer(*arrays, *weights, as_activation(activation), capsule(sums), threads)
         return sums.to(x_TH.dtype)
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...torch_support import readable
 from ..matrices import Matrices, Stack
 from .launch import Launcher
 from .tiles import ALIGNMENT
@@ -19,6 +20,7 @@ _MARK = tl.constexpr(1 << 62)
 
 def dense(tensor: Tensor) -> Tensor:
     """Contiguous and aligned. A copy costs far less than a matmul that loads byte by byte."""
+    tensor = readable(tensor)
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -74,7 +76,10 @@ def is_addressable(stack: Stack) -> bool:
     if not isinstance(stack, Matrices):
         return True
     strides = stack.tensors[0].stride()
-    return all(t.stride() == strides and t.data_ptr() % ALIGNMENT == 0 for t in stack.tensors)
+    return all(
+        readable(t) is t and t.stride() == strides and t.data_ptr() % ALIGNMENT == 0
+        for t in stack.tensors
+    )
 
 
 def addressable(stack: Stack) -> Stack:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...torch_support import readable
 from .tiles import INTERPRETER, Tile
 
 
@@ -35,8 +36,9 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         if all(grid):
+            operands = (readable(a) if isinstance(a, torch.Tensor) else a for a in arguments)
             with self._context():
-                kernel[grid](*arguments, **options)
+                kernel[grid](*operands, **options)
 
     def _context(self) -> AbstractContextManager[Any]:
         if self.device.type == "cpu":
