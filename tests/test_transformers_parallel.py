@@ -11,6 +11,7 @@ import torch.distributed as dist
 from support.oracle import FP32_LIMIT, assert_within, error
 from support.ranks import WireTap, on_ranks
 from support.tiny_models import MODELS, experts_of, gradients, tiny_model, tokens, whole_tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -166,12 +167,27 @@ def test_an_error_on_one_rank_is_raised_on_all_and_the_next_pass_is_right(saved,
             assert torch.equal(experts(*inputs), wanted)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @on_ranks(2)
-def test_a_refused_bypass_on_one_rank_is_raised_on_all(saved):
+def test_a_refused_bypass_on_one_rank_is_raised_on_all(saved, compiled):
     for change in (lambda m: moe_layer.add_lora(m, 2), lambda m: moe_layer.freeze(m, release=True)):
         model = load(saved / "Mixtral", "moe_layer", **SHARED_BATCH)
         change(model)
+        wanted = model(tokens()).logits
+        if compiled:
+            model.model.layers[0].mlp.compile(backend="eager")
+            assert torch.equal(model(tokens()).logits, wanted)
         if dist.get_rank() == 1:
             model.set_experts_implementation("eager")
         with pytest.raises(RuntimeError, match="its experts_implementation is 'eager'"):
             model(tokens())
+
+
+@on_ranks(2)
+def test_the_early_end_of_a_recomputation_is_no_fault(saved):
+    """torch ends it with an exception, as soon as backward has all that it needs."""
+    x, ids, probs = torch.randn(6, 32).requires_grad_(), torch.randint(4, (6, 2)), torch.rand(6, 2)
+    for name, implementation in itertools.product(("Mixtral", "GptOss"), ("moe_layer", "eager")):
+        experts = experts_of(load(saved / name, implementation, **SHARED_BATCH))[0]
+        outputs = experts(x, ids, probs), checkpoint(experts, x, ids, probs, use_reentrant=False)
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in outputs))
