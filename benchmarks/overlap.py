@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from moe_layer import MoEConfig
-from moe_layer.autograd.sizes import sizes_of
-from moe_layer.comm import cost
 from moe_layer.comm.schedules import Strategy
+from moe_layer.engine import cost
+from moe_layer.engine.cost import cost_inputs
 
 from . import candidates, network, timeline
 from .candidates import Candidate
@@ -37,7 +37,7 @@ def bytes_per_step(candidate: Candidate, link: network.Link) -> float:
 def predict(strategy: str, remote: bool, compute: float, wire: float) -> float:
     """The cost model's seconds for a step, given the blocking schedule's compute and wire time."""
     tokens, hidden, width, experts, top_k = SHAPE
-    sizes = sizes_of(hidden, width, 2, experts // 2, top_k, torch.bfloat16, "int8")
+    sizes = cost_inputs(hidden, width, 2, experts // 2, top_k, torch.bfloat16, "int8")
     traffic = cost.even_traffic(tokens, experts, top_k, 2)
     if remote:
         traffic = traffic._replace(own_routes=0, remote_copies=tokens)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from moe_layer.kernels import Int8Rows, Matrices, PackedWeights
+from moe_layer.kernels import Int8Rows, PackedWeights, WeightList
 from moe_layer.kernels.cpu.kernels import CpuKernels
 
 from .candidates import Candidate
@@ -52,7 +52,7 @@ def _work(kernel: str, arguments: tuple[Any, ...]) -> tuple[int, torch.dtype]:
     if kernel.endswith("quantize"):
         return 0, torch.int8
     first, weights = arguments[:2]
-    assert isinstance(weights, torch.Tensor | Matrices | PackedWeights)
+    assert isinstance(weights, torch.Tensor | WeightList | PackedWeights)
     if kernel.endswith("weight_gradient"):
         rows = sum(int(term.offsets[-1]) for term in first)
         floats = torch.promote_types(first[0].left.dtype, first[0].right.dtype)

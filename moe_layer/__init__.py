@@ -2,13 +2,13 @@
 
 from . import checkpoint, comm, functional, training
 from .config import MoEConfig
-from .dense import MergeReport, merge_swiglu
-from .freezing import freeze, thaw
 from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
-from .lora import add_lora, merge_lora
 from .replay import RoutingReplay
-from .reuse import reuse_packed_weights
+from .transforms.freezing import freeze, thaw
+from .transforms.lora import add_lora, merge_lora
+from .transforms.merge_swiglu import MergeReport, merge_swiglu
+from .transforms.reuse import reuse_packed_weights
 
 __version__ = "0.1.0"
 

@@ -9,9 +9,9 @@ from typing import get_args
 import torch
 
 from . import __version__, checks
-from .autograd.sizes import sizes_of
-from .comm import cost
 from .config import MoEConfig
+from .engine import cost
+from .engine.cost import cost_inputs
 from .kernels import Activation, Precision, backends
 
 _GROUP_SIZES = (8, 16, 32, 64, 128, 256)
@@ -69,7 +69,7 @@ def plan(args: argparse.Namespace) -> None:
         f"{'alltoall':>10}{'mc2':>8}{'fused':>8}{'auto':>8}  auto picks"
     )
     for ranks in group_sizes:
-        sizes = sizes_of(
+        sizes = cost_inputs(
             config.hidden_size,
             config.expert_size,
             Activation.named(config.activation).projections,

@@ -5,8 +5,8 @@ from typing import Literal
 
 from . import checks
 from .comm.schedules import Strategy
-from .functional._options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
-from .functional._special_experts import ExpertCounts
+from .engine.options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
+from .functional.special_experts import ExpertCounts
 from .kernels import Activation, ActivationName, Backend, Precision
 
 Score = Literal["softmax", "sigmoid"]

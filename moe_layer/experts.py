@@ -10,21 +10,21 @@ from .autograd import invariant
 from .comm.header import sharing_faults
 from .comm.transport import GroupTransport, publish_expert_group
 from .config import MoEConfig, layer_settings, options_of
-from .functional._moe import run_experts
-from .holder import Holder
-from .initialization import draw_seed, fill_like_linear_
+from .functional.experts import run_experts
 from .kernels import Activation, sum_dtype
-from .pieces import Piece, overwriting, piece_of
-from .wrappers import SharedOut, watch_ddp
+from .sharding.discovery import ExpertsAccessor
+from .sharding.guards import ExpertParallelModule, watch_ddp
+from .sharding.initialization import draw_seed, fill_like_linear_
+from .sharding.local_shard import LocalShard, local_shard, overwriting
 
-_Linear = tuple[Piece, Piece | None]  # a weight and its bias
+_Linear = tuple[LocalShard, LocalShard | None]  # a weight and its bias
 
 
 def _fill_(seed: int, linears: list[_Linear], expert: int | None = None) -> None:
     """Draws one whole expert, so that its values do not depend on how FSDP cuts it up."""
     with ExitStack() as stack:
 
-        def whole(piece: Piece) -> Tensor:
+        def whole(piece: LocalShard) -> Tensor:
             return stack.enter_context(overwriting(piece, expert))
 
         fill_like_linear_(seed, *((whole(w), None if b is None else whole(b)) for w, b in linears))
@@ -63,11 +63,11 @@ class _FeedForward(nn.Module):
     def _linears(self, across_experts: GroupTransport | None = None) -> list[_Linear]:
         pairs = (self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias)
         return [
-            (piece_of(w, across_experts), None if b is None else piece_of(b, across_experts))
+            (local_shard(w, across_experts), None if b is None else local_shard(b, across_experts))
             for w, b in pairs
         ]
 
-    def _holder(self) -> Holder:
+    def _accessor(self) -> ExpertsAccessor:
         raise NotImplementedError
 
     def _run(
@@ -77,23 +77,23 @@ class _FeedForward(nn.Module):
         probs: Tensor,
         shared: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        holder = self._holder()
-        if (y := holder.infer(x, expert_ids, probs)) is not None:
+        accessor = self._accessor()
+        if (y := accessor.infer(x, expert_ids, probs)) is not None:
             return y if shared is None else y + shared().to(y.dtype)
-        transport = holder.transport
+        transport = accessor.transport
         with sharing_faults(transport):
-            weights = holder.weights()
+            weights = accessor.weights()
             self._check_whole(len(weights.down))
         settings = layer_settings(self.config) if transport.size > 1 else None
         return run_experts(
-            transport, holder.options, x, expert_ids, probs, weights, shared, None, settings
+            transport, accessor.options, x, expert_ids, probs, weights, shared, None, settings
         )
 
     def _check_whole(self, experts: int) -> None:
         """Raises if the weights are only a shard of this rank's experts."""
 
 
-class Experts(_FeedForward, SharedOut):
+class Experts(_FeedForward, ExpertParallelModule):
     """This rank's routed experts: `gate_up_proj` [L, 2I, H] and `down_proj` [L, H, I]."""
 
     def __init__(
@@ -127,8 +127,8 @@ class Experts(_FeedForward, SharedOut):
     ) -> Tensor:
         return self._run(x, expert_ids, probs, shared)
 
-    def _holder(self) -> Holder:
-        return Holder(self, options_of(self.config), self._transport)
+    def _accessor(self) -> ExpertsAccessor:
+        return ExpertsAccessor(self, options_of(self.config), self._transport)
 
     def _check_whole(self, experts: int) -> None:
         if experts != (wanted := self.config.num_experts // self._transport.size):
@@ -157,7 +157,7 @@ class SharedExpert(_FeedForward):
 
     def reset_parameters(self) -> None:
         if not self.down_proj.is_meta:
-            gate = [] if self.gate is None else [(piece_of(self.gate), None)]
+            gate = [] if self.gate is None else [(local_shard(self.gate), None)]
             _fill_(draw_seed(self._transport.following(self.down_proj)), [*self._linears(), *gate])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -174,9 +174,9 @@ class SharedExpert(_FeedForward):
                 probs = invariant.scores(probs, logits, "sigmoid", False)
         return self._run(x, ids, probs)
 
-    def _holder(self) -> Holder:
+    def _accessor(self) -> ExpertsAccessor:
         alone = GroupTransport(None, self._transport.name)
-        return Holder(self, options_of(self.config), alone, stacked=False)
+        return ExpertsAccessor(self, options_of(self.config), alone, stacked=False)
 
 
 class ConstantExperts(nn.Module):

@@ -72,13 +72,13 @@ class MoELayer(nn.Module):
 
             # Dispatch, both matmuls and combine. The local terms overlap the combine.
             routed_ids = expert_counts(self.config).routed_ids(expert_ids)
-            meanwhile = self._work_at_home(x_TH, mask_T, expert_ids, probs)
+            meanwhile = self._local_terms(x_TH, mask_T, expert_ids, probs)
             y_TH = self.experts(x_TH, routed_ids, probs, meanwhile)
 
         # No view, as with a linear layer: FSDP's hook would not survive a write to one.
         return torch.ops.aten._unsafe_view(y_TH, x.shape)
 
-    def _work_at_home(
+    def _local_terms(
         self, x_TH: Tensor, mask_T: Tensor | None, expert_ids: Tensor, probs: Tensor
     ) -> Callable[[], Tensor] | None:
         """Gives the sum of the shared, copy and constant experts, if there are any."""

@@ -17,12 +17,58 @@ from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
-from .counters import Counters
-from .initialization import draw_seed, fill_like_linear_
-from .kernels import select, selection, sum_dtype
-from .pieces import overwriting, piece_of
+from .kernels import routing, select, sum_dtype
 from .replay import replayed
+from .sharding.initialization import draw_seed, fill_like_linear_
+from .sharding.local_shard import local_shard, overwriting
 from .torch_support import always_recomputed, is_recomputing, is_tracing
+
+
+class Counters:
+    """No buffers, so that no wrapper casts, saves or broadcasts them. They change only in place,
+    since a CUDA graph keeps their addresses."""
+
+    def __init__(self, experts: int) -> None:
+        with torch.inference_mode(False):
+            self.loss_scale = torch.ones((), dtype=torch.float32, device="cpu")
+            # Routes per expert since the bias last moved.
+            self.demand = torch.zeros(experts, dtype=torch.int64, device="cpu")
+            # Routes per expert since the statistics were reset, followed by the number dropped.
+            self.load = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
+
+    def follow(self, device: torch.device) -> None:
+        """Moves them, unless that would lose their values."""
+        if device != self.load.device and device.type != "meta":
+            with torch.inference_mode(False):
+                self.loss_scale = self.loss_scale.to(device)
+                self.demand = self.demand.to(device)
+                self.load = self.load.to(device)
+
+    def add(self, counts_E: Tensor, dropped: Tensor, is_demand: bool) -> None:
+        """A checkpoint's second pass adds nothing. Compiled code asks each time that it runs."""
+        once = _zero_if_recomputing_op if is_tracing() else _zero_if_recomputing
+        load = once(torch.cat([counts_E, dropped]))
+        self.follow(load.device)
+        self.load.add_(load)
+        if is_demand:
+            self.demand.add_(load[:-1])
+
+    def set_loss_scale(self, scale: float | Tensor) -> None:
+        """Unseen by autograd, since graphs that await backward hold the tensor."""
+        if isinstance(scale, Tensor):
+            self.loss_scale.data.copy_(scale.reshape(()))
+        else:
+            self.loss_scale.data.fill_(scale)
+
+
+def _zero_if_recomputing(counts: Tensor) -> Tensor:
+    return torch.zeros_like(counts) if is_recomputing() else counts.clone()
+
+
+_zero_if_recomputing_op = torch.library.custom_op(
+    "moe_layer::zero_if_recomputing", _zero_if_recomputing, mutates_args=()
+)
+_zero_if_recomputing_op.register_fake(torch.empty_like)
 
 
 class Routing(NamedTuple):
@@ -64,7 +110,7 @@ class Router(nn.Module):
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
-            with overwriting(piece_of(self.weight)) as weight:
+            with overwriting(local_shard(self.weight)) as weight:
                 fill_like_linear_(draw_seed(self._transport.following(weight)), (weight, None))
         if self.expert_bias is not None:
             self.expert_bias.zero_()
@@ -98,11 +144,11 @@ class Router(nn.Module):
         probs_TK = self._weigh(logits_TE, chosen_TK)
 
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
-        counts_E = selection.count_routes(ids_TK, len(self.weight))
+        counts_E = routing.count_routes(ids_TK, len(self.weight))
         dropped = counts_E.new_zeros(1)
         if config.capacity_factor is not None:
-            capacity = selection.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
-            late_TK = selection.over_capacity(ids_TK, capacity)
+            capacity = routing.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
+            late_TK = routing.over_capacity(ids_TK, capacity)
             late_TK &= (ids_TK < config.num_experts) & finite_T1
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
@@ -129,9 +175,9 @@ class Router(nn.Module):
 
     def _scores(self, logits_TE: Tensor) -> Tensor:
         scores = logits_TE.softmax(1) if self.config.score == "softmax" else logits_TE.sigmoid()
-        return self._as_promised(scores, logits_TE, as_shares=False)
+        return self._invariant_scores(scores, logits_TE, as_shares=False)
 
-    def _as_promised(self, scores: Tensor, logits: Tensor, as_shares: bool) -> Tensor:
+    def _invariant_scores(self, scores: Tensor, logits: Tensor, as_shares: bool) -> Tensor:
         if not self.config.batch_invariant:
             return scores
         return invariant.scores(scores, logits, self.config.score, as_shares)
@@ -149,22 +195,22 @@ class Router(nn.Module):
             scores_TE += self.expert_bias
         if config.num_groups == 1:
             return self._top_k(scores_TE)
-        return selection.top_k_in_groups(
+        return routing.top_k_in_groups(
             scores_TE, config.top_k, config.num_groups, config.top_groups
         )
 
     def _top_k(self, scores_TE: Tensor) -> Tensor:
         if is_tracing():
-            return selection.top_k(scores_TE, self.config.top_k)
+            return routing.top_k(scores_TE, self.config.top_k)
         kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
         return kernels.top_k(scores_TE, self.config.top_k)
 
     def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
         if self.config.renormalize:
-            logits_TK = selection.pick(logits_TE, chosen_TK)
-            probs_TK = self._as_promised(self._shares(logits_TK), logits_TK, as_shares=True)
+            logits_TK = routing.pick(logits_TE, chosen_TK)
+            probs_TK = self._invariant_scores(self._shares(logits_TK), logits_TK, as_shares=True)
         else:
-            probs_TK = selection.pick(self._scores(logits_TE), chosen_TK)
+            probs_TK = routing.pick(self._scores(logits_TE), chosen_TK)
         return probs_TK if self.config.routing_scale == 1 else probs_TK * self.config.routing_scale
 
     def _with_losses(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch, checkpoint
 
@@ -237,3 +237,10 @@ def _saved_tensor_hooks() -> list[tuple[object, dict[str, Any]]]:
 def job_store() -> "torch.distributed.Store":
     """The key-value store that all processes of the job share."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def span(name: str) -> AbstractContextManager[object]:
+    """`record_function`, but free while no profiler is running."""
+    if profiler._is_profiler_enabled:
+        return profiler.record_function(f"moe_layer: {name}")
+    return nullcontext()

@@ -14,7 +14,7 @@ from support.oracle import (
     error,
 )
 
-from moe_layer.kernels import Matrices, OuterProduct, select
+from moe_layer.kernels import OuterProduct, WeightList, select
 from moe_layer.kernels.ascend import quantization, runtime
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -103,7 +103,7 @@ def test_weights_are_packed_in_slices_with_bf16_scales(monkeypatch):
     whole = kernels().pack(weights, True, False)
     assert torch.equal(whole.scales, whole.scales.bfloat16().float())
     monkeypatch.setattr(quantization, "_WEIGHTS_AT_ONCE", 2 * 6 * 140)
-    for form in (weights, Matrices(weights.unbind())):
+    for form in (weights, WeightList(weights.unbind())):
         sliced = kernels().pack(form, True, False)
         assert torch.equal(sliced.values, whole.values)
         assert torch.equal(sliced.scales, whole.scales)
@@ -114,13 +114,13 @@ def test_weights_are_packed_in_slices_with_bf16_scales(monkeypatch):
 def test_separate_sixteen_bit_matrices_multiply_and_accumulate(experts, buffer_dtype):
     offsets = torch.arange(experts + 1, device=target.device()) * 2
     x, dy, stacked = normal(2 * experts, 10), normal(2 * experts, 6), normal(experts, 6, 10)
-    separate = Matrices(tuple(matrix.clone() for matrix in stacked))
+    separate = WeightList(tuple(matrix.clone() for matrix in stacked))
     for rows, ours, theirs in ((x, separate, stacked), (dy, separate.mT, stacked.mT)):
         got = kernels().matmul(rows, ours, offsets, x.dtype)
         wanted = rows.cpu().double().view(experts, 2, -1) @ theirs.cpu().double().mT
         assert error(got.cpu(), wanted.flatten(0, 1)) < 2**-8
 
-    buffers = Matrices(tuple(matrix.to(buffer_dtype, copy=True) for matrix in stacked))
+    buffers = WeightList(tuple(matrix.to(buffer_dtype, copy=True) for matrix in stacked))
     kernels().weight_gradient([OuterProduct(dy, x, offsets)] * 2, buffers, accumulate=True)
     left, right = (t.cpu().double().view(experts, 2, -1) for t in (dy, x))
     limit = FP32_LIMIT if buffer_dtype == torch.float32 else 2**-8

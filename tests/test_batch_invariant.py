@@ -20,11 +20,11 @@ from support.ranks import WireTap, gather, on_ranks, whole, world
 
 import moe_layer
 from moe_layer import MoELayer
-from moe_layer.autograd.sizes import sizes_of
-from moe_layer.comm import cost
+from moe_layer.comm.counts import GradNeeds, agree
 from moe_layer.comm.per_route import token_waves
-from moe_layer.comm.plan import Needs, agree
 from moe_layer.comm.transport import GroupTransport
+from moe_layer.engine import cost
+from moe_layer.engine.cost import cost_inputs
 from moe_layer.functional import moe
 from moe_layer.kernels import Activation, invariant
 
@@ -175,7 +175,7 @@ def test_fused_bounds_the_memory_of_the_returning_rows(size):
 @on_ranks(2)
 def test_waves_are_cut_finer_when_each_run_of_tokens_chooses_one_rank():
     ids, transport = (torch.arange(64) // 32)[:, None].expand(64, 2), GroupTransport(world(), "")
-    plan = agree(transport, ids, 1, Needs.NOTHING, {})
+    plan = agree(transport, ids, 1, GradNeeds.NOTHING, {})
     for most_routes, count in ((64, 4), (32, 8), (1, 64)):
         waves = token_waves(transport, plan, ids, 4, most_routes)
         assert len(waves) == count
@@ -188,7 +188,7 @@ def test_the_cost_model_knows_the_wire_bytes():
     with WireTap() as tap:
         problem.share(dist.get_rank(), [1024] * 4).run(group=world(), strategy="fused", **ON)
     sizes, traffic = (
-        sizes_of(256, 8, 2, 4, 6, torch.bfloat16, "int8", True),
+        cost_inputs(256, 8, 2, 4, 6, torch.bfloat16, "int8", True),
         cost.even_traffic(1024, 16, 6, 4),
     )
     sent = sum(gather(torch.tensor(sum(tap.sent)))) / 4

@@ -30,7 +30,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from moe_layer import MoEConfig, MoELayer, add_lora, checkpoint, comm, training
-from moe_layer.checkpoint import CheckpointError, _folder, _reading
+from moe_layer.checkpoint import CheckpointError, files, reading
 
 SAMPLES = Path(__file__).with_name("samples")
 MANIFEST = "moe_checkpoint.json"
@@ -376,11 +376,11 @@ class _MakesFolder:
 
 def test_loading_runs_no_code_from_a_checkpoint(tmp_path):
     checkpoint.save(tmp_path, model := Model())
-    manifest, trap = _folder.read_manifest(tmp_path), _MakesFolder(tmp_path / "ran")
+    manifest, trap = files.read_manifest(tmp_path), _MakesFolder(tmp_path / "ran")
 
     def reseal():
         fields = json.loads((tmp_path / MANIFEST).read_text())
-        fields["files"] = {n: _folder.finish_file(manifest.folder / n) for n in manifest.files}
+        fields["files"] = {n: files.finish_file(manifest.folder / n) for n in manifest.files}
         (tmp_path / MANIFEST).write_text(json.dumps(fields))
 
     (manifest.folder / ".metadata").write_bytes(pickle.dumps(trap))
@@ -456,7 +456,7 @@ def test_loras_alpha_is_restored(tmp_path):
     values = torch.load(file := tmp_path / fields["folder"] / "values.pt")
     del values["lora_scales"]
     torch.save(values, file)
-    fields["files"]["values.pt"] = _folder.finish_file(file)
+    fields["files"]["values.pt"] = files.finish_file(file)
     (tmp_path / MANIFEST).write_text(json.dumps(fields))
     checkpoint.load(tmp_path, loaded := adapted(6))
     assert loaded.layers[1].experts.lora_scale == 3
@@ -520,7 +520,7 @@ def test_eight_ranks_load_one_ranks_chunks_in_little_memory(tmp_path):
         layer = MoELayer(MoEConfig(256, 256, 16, 2), group)
         return layer, torch.optim.SGD(layer.parameters(), momentum=0.9)
 
-    def measured(window, buffer, readinto=_reading._Window.readinto):
+    def measured(window, buffer, readinto=reading._Window.readinto):
         nonlocal peak
         peak = max(peak, heap_bytes())  # memory is highest when there is a buffer to read into
         return readinto(window, buffer)
@@ -533,7 +533,7 @@ def test_eight_ranks_load_one_ranks_chunks_in_little_memory(tmp_path):
         checkpoint.save(tmp_path, saved, optimizer, process_group=alone)
     layer, optimizer = build(world())
     dist.barrier()
-    with mock.patch.object(_reading._Window, "readinto", measured):
+    with mock.patch.object(reading._Window, "readinto", measured):
         before, peak = heap_bytes(), 0
         checkpoint.load(tmp_path, layer, optimizer)
     share = 2 * sum(parameter.nbytes for parameter in layer.parameters())
@@ -556,6 +556,6 @@ def test_a_part_of_a_chunk_is_read_whatever_its_strides_and_dtype(tmp_path):
         checkpoint.save(path, model, process_group=alone)
         for axis, block in itertools.product(range(3), (8, 100, 1000)):
             model.values = distribute_tensor(torch.zeros(wanted.shape), mesh, [Shard(axis)])
-            with mock.patch.object(_reading, "_BLOCK_BYTES", block):
+            with mock.patch.object(reading, "_BLOCK_BYTES", block):
                 checkpoint.load(path, model, process_group=alone)
             assert torch.equal(model.values.full_tensor(), wanted)

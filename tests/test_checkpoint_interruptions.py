@@ -21,7 +21,7 @@ from support.ranks import gather, on_ranks
 from torch import nn
 
 from moe_layer import checkpoint
-from moe_layer.checkpoint import CheckpointError, _folder, _reading
+from moe_layer.checkpoint import CheckpointError, files, reading
 
 FILE_OPERATIONS = [
     *((os, name) for name in ("fsync", "replace")),
@@ -167,7 +167,7 @@ def test_killed_first_saves_do_not_pile_up(tmp_path):
 
 def test_a_checkpoint_that_lost_its_manifest_outlives_a_failed_save(tmp_path):
     save(tmp_path, 0)
-    text = (manifest := tmp_path / _folder.MANIFEST).read_text()
+    text = (manifest := tmp_path / files.MANIFEST).read_text()
     manifest.unlink()
     with (
         mock.patch.object(os, "replace", side_effect=OSError("full")),
@@ -299,7 +299,7 @@ def test_a_save_inside_another_on_the_same_ranks_is_refused(tmp_path):
 @pytest.mark.parametrize("kept_open", [0, 64])
 @pytest.mark.parametrize("read", [load, checkpoint.read_extra])
 def test_reading_beside_a_save_gives_the_old_or_the_new(read, kept_open, tmp_path, monkeypatch):
-    monkeypatch.setattr(_reading, "_KEPT_OPEN", kept_open)
+    monkeypatch.setattr(reading, "_KEPT_OPEN", kept_open)
     for moment in itertools.count():
         save(tmp_path, 0)
         with at(moment, lambda: save(tmp_path, 1)) as saved:
@@ -311,9 +311,9 @@ def test_reading_beside_a_save_gives_the_old_or_the_new(read, kept_open, tmp_pat
 
 def test_a_load_outlasts_saves_once_its_files_are_open(tmp_path, monkeypatch):
     save(tmp_path, 0)
-    with before_each([(_reading.Reader, "fill")], lambda: save(tmp_path, 1)):
+    with before_each([(reading.Reader, "fill")], lambda: save(tmp_path, 1)):
         assert load(tmp_path) == 0
-        monkeypatch.setattr(_reading, "_KEPT_OPEN", 0)
+        monkeypatch.setattr(reading, "_KEPT_OPEN", 0)
         with pytest.raises(CheckpointError, match="save less often"):
             load(tmp_path)
 

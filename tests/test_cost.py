@@ -9,14 +9,14 @@ import torch.distributed as dist
 from support.oracle import Problem
 from support.ranks import WireTap, gather, on_ranks, world
 
-from moe_layer.autograd.sizes import sizes_of
-from moe_layer.comm import cost
+from moe_layer.engine import cost
+from moe_layer.engine.cost import cost_inputs
 
 CPU = cost.MACHINES["cpu"]
 
 
 def fine(tokens=1024, ranks=2):
-    sizes = sizes_of(1024, 512, 2, 32 // ranks, 8, torch.bfloat16, "int8")
+    sizes = cost_inputs(1024, 512, 2, 32 // ranks, 8, torch.bfloat16, "int8")
     return sizes, cost.even_traffic(tokens, 32, 8, ranks)
 
 
@@ -27,7 +27,7 @@ def test_predicted_wire_bytes_are_those_sent():
         with WireTap() as tap:
             own = problem.share(dist.get_rank(), [1024] * 4)
             own.run(group=world(), precision=precision)
-        sizes = sizes_of(256, 8, 2, 4, 3, torch.bfloat16, precision)
+        sizes = cost_inputs(256, 8, 2, 4, 3, torch.bfloat16, precision)
         predicted = cost.wire_bytes(sizes, cost.even_traffic(1024, 16, 3, 4))
         assert sum(gather(torch.tensor(sum(tap.sent)))) / 4 == pytest.approx(predicted, rel=0.02)
 

@@ -22,9 +22,9 @@ from support.oracle import (
 from support.ranks import WireTap, gather, on_ranks, whole, world
 
 from benchmarks.measure import kept_bytes
-from moe_layer.comm import cost, pairwise, transport
-from moe_layer.comm.handle import Handle
-from moe_layer.comm.transport import GroupTransport
+from moe_layer.comm import pairwise, transport
+from moe_layer.comm.transport import GroupTransport, Handle
+from moe_layer.engine import cost
 from moe_layer.functional import moe
 
 # With room for a few rows only, `fused` needs many waves.

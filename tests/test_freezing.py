@@ -20,8 +20,9 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 import moe_layer
-from moe_layer import MoELayer, checkpoint, comm, int8_pack
+from moe_layer import MoELayer, checkpoint, comm
 from moe_layer.kernels.backends import ISA_VARIABLE
+from moe_layer.transforms import frozen_pack
 
 X, DY = torch.randn(2, 40, 48, generator=torch.Generator().manual_seed(0))
 either_way = pytest.mark.parametrize("release", [False, True])
@@ -125,7 +126,7 @@ def test_reading_released_weights_does_not_touch_the_layer(packings):
 def test_the_reading_hook_of_an_old_pickle_does_no_harm():
     layer = frozen(release=True)
     wanted = layer.state_dict()
-    layer.experts.register_state_dict_pre_hook(int8_pack._before_reading)
+    layer.experts.register_state_dict_pre_hook(frozen_pack._before_reading)
     assert_same_bits(layer.state_dict(), wanted)
     assert layer.experts.down_proj is None
 

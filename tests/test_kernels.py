@@ -10,12 +10,12 @@ from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within,
 from moe_layer.kernels import (
     Activation,
     Int8Rows,
-    Matrices,
     OuterProduct,
     Routes,
+    WeightList,
     int8,
+    routing,
     select,
-    selection,
 )
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -190,7 +190,7 @@ def test_native_routing_is_torchs(tokens, experts, k):
     scores = scores.where(
         torch.rand(tokens, experts) < torch.rand(tokens, 1), torch.randn_like(scores)
     )
-    assert torch.equal(kernels_of("cpu").top_k(scores, k), selection.top_k(scores, k))
+    assert torch.equal(kernels_of("cpu").top_k(scores, k), routing.top_k(scores, k))
     ids = torch.randint(-3, experts + 3, (k, tokens), dtype=torch.int32).T
     got, wanted = kernels_of("cpu").sort_routes(ids, experts), Routes.sort(ids, experts)
     assert torch.equal(got.order, wanted.order)
@@ -258,7 +258,7 @@ def test_separate_matrices_give_the_bits_of_a_stack(backend, quantized):
     x, dy, stacked = torch.randn(30, 70), torch.randn(30, 45), torch.randn(3, 45, 70)
     rows, separate = (
         (kernels.quantize(x, True) if quantized else x),
-        Matrices(tuple(m.clone() for m in stacked)),
+        WeightList(tuple(m.clone() for m in stacked)),
     )
 
     def results(weights):
@@ -274,7 +274,7 @@ def test_separate_matrices_give_the_bits_of_a_stack(backend, quantized):
 
 @pytest.mark.parametrize("odd", [torch.ones(2, 4), torch.ones(1, 3), torch.ones(2, 3).bfloat16()])
 def test_native_code_refuses_matrices_that_differ(odd):
-    weights, offsets = Matrices((torch.ones(2, 3), odd)), torch.tensor([0, 2, 4])
+    weights, offsets = WeightList((torch.ones(2, 3), odd)), torch.tensor([0, 2, 4])
     with pytest.raises(ValueError, match="one shape and dtype for all experts"):
         kernels_of("cpu").matmul(torch.ones(4, 3), weights, offsets, torch.float32)
 

@@ -15,7 +15,7 @@ from unittest import mock
 from support.commands import ROOT
 
 from moe_layer import MoEConfig, MoELayer, __main__
-from moe_layer.functional._dispatch import Wire
+from moe_layer.functional.dispatch import Wire
 
 MODULES = (
     *("", ".functional", ".training", ".checkpoint", ".comm"),

@@ -17,8 +17,8 @@ from transformers.distributed import DistributedConfig
 
 import moe_layer
 from moe_layer import training
-from moe_layer.holder import Holder, local
 from moe_layer.integrations.transformers import expert_parallel, unfused
+from moe_layer.sharding.discovery import ExpertsAccessor, local
 
 SHARED_BATCH = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
 
@@ -144,10 +144,10 @@ def test_an_error_on_one_rank_is_raised_on_all_and_the_next_pass_is_right(saved,
         return lambda _: mock.patch.object(owner, name, fail)
 
     everywhere = [
-        breaking(expert_parallel, "holder_of_experts"),
+        breaking(expert_parallel, "accessor_of_experts"),
         lambda experts: experts.register_forward_pre_hook(fail),
     ]
-    reading = [breaking(Holder, "weights"), breaking(moe_layer.checks, "compute_dtype")]
+    reading = [breaking(ExpertsAccessor, "weights"), breaking(moe_layer.checks, "compute_dtype")]
     own_code = [breaking(unfused, "select"), breaking(unfused, "_activate")]
     theirs = [breaking(expert_parallel.DispatchAndCombine, "_run_their_experts")]
     for name, implementation, faults in (

@@ -23,7 +23,7 @@ from support.oracle import (
 from support.ranks import on_ranks, world
 
 from moe_layer.comm import pairwise, transport
-from moe_layer.kernels import Activation, Int8Rows, Matrices, OuterProduct, Routes, int8, select
+from moe_layer.kernels import Activation, Int8Rows, OuterProduct, Routes, WeightList, int8, select
 from moe_layer.kernels import triton as package
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -161,7 +161,7 @@ def test_int8_weight_gradients_are_the_references_of_padded_rows(
         dz, gather = torch.randn(rows + 3, height).bfloat16(), torch.randint(50, (rows + 3,))
         dz[rows:], gather[rows:] = torch.nan, 2**40
         terms.append(OuterProduct(dz, x, offsets, right_gather=gather))
-    got = Matrices(tuple(torch.full((height, width), -0.0) for _ in counts[0]))
+    got = WeightList(tuple(torch.full((height, width), -0.0) for _ in counts[0]))
     kernels_of(backend, architecture).int8_weight_gradient(terms, got, True, True)
 
     for expert, matrix in enumerate(got):
@@ -315,19 +315,19 @@ def test_weight_gradients_add_terms_into_separate_matrices(backend, rows, shift)
     flat = torch.randn(3 * 512 + shift)
     wanted = flat[shift:].view(3, 16, 32).clone()
     REFERENCE.weight_gradient(terms, wanted, True)
-    buffers = Matrices(tuple(flat[shift:].view(3, 16, 32).unbind()))
+    buffers = WeightList(tuple(flat[shift:].view(3, 16, 32).unbind()))
     kernels_of(backend).weight_gradient(terms, buffers, True)
     assert error(torch.stack(list(buffers)), wanted) < FP32_LIMIT
 
 
 @on_triton
 def test_separate_matrices_are_read_where_they_lie(backend, monkeypatch):
-    weights = Matrices(tuple(torch.randn(16, 16) for _ in range(35)))
+    weights = WeightList(tuple(torch.randn(16, 16) for _ in range(35)))
     arguments = torch.randn(2, 16), weights, torch.tensor([0] + [1] * 34 + [2]), torch.float32
     monkeypatch.setattr(torch, "stack", None)
     assert error(kernels_of(backend).matmul(*arguments), REFERENCE.matmul(*arguments)) < FP32_LIMIT
     with pytest.raises(ValueError, match="one shape, dtype and device"):
-        kernels_of(backend).pack(Matrices((weights[0], weights[1][:3])), True, False)
+        kernels_of(backend).pack(WeightList((weights[0], weights[1][:3])), True, False)
 
 
 @on_triton

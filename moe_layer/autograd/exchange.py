@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..comm import wire
-from ..comm.handle import Handle, then
-from ..comm.transport import Transport
+from ..comm.transport import Handle, Transport, then
 from ..kernels import Int8Rows, Kernels
 from .split import Tensors
 

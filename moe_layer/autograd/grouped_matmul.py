@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..engine.compute_config import backward_dtype
+from ..engine.pack_cache import reused
 from ..kernels import (
     Int8Rows,
     Kernels,
@@ -18,8 +20,6 @@ from ..kernels import (
 from ..kernels.flops import counted
 from ..torch_support import eager_only
 from .first_order import Saved, first_order, graph_edge
-from .kept_packs import reused
-from .recipe import backward_dtype
 from .split import without_autocast
 
 

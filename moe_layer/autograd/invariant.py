@@ -18,7 +18,7 @@ from ..torch_support import is_tracing
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-class _Revalued(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, usual: Tensor, values: Tensor) -> Tensor:
         return values.clone()
@@ -28,7 +28,7 @@ class _Revalued(torch.autograd.Function):
         return gradient, None
 
 
-def revaluing(function: Function) -> Function:
+def straight_through(function: Function) -> Function:
     """Makes such a function of one that only computes the values."""
 
     @wraps(function)
@@ -42,12 +42,12 @@ def revaluing(function: Function) -> Function:
     def call(*inputs: Any) -> Tensor:
         usual, compute = inputs[0], operator if is_tracing() else values
         result = compute(*(i.detach() if isinstance(i, Tensor) else i for i in inputs))
-        return _Revalued.apply(usual, result) if usual.requires_grad else result
+        return _StraightThrough.apply(usual, result) if usual.requires_grad else result
 
     return call  # type: ignore[return-value]
 
 
-@revaluing
+@straight_through
 def logits(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, backend: str) -> Tensor:
     """`usual` is the back end's product. The native kernels sum a single group in a fixed order."""
     name: Any = backend
@@ -55,13 +55,13 @@ def logits(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, backend: str) -> Tens
     return usual if is_native else invariant.linear(x_TH, weight_EH)
 
 
-@revaluing
+@straight_through
 def linear(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None) -> Tensor:
     product = invariant.linear(x_TH, weight_EH)
     return product if bias_E is None else product + bias_E
 
 
-@revaluing
+@straight_through
 def scores(usual: Tensor, logits_TE: Tensor, score: str, as_shares: bool) -> Tensor:
     """A router's. `as_shares` divides them by their row's sum."""
     if score == "softmax":
@@ -69,7 +69,7 @@ def scores(usual: Tensor, logits_TE: Tensor, score: str, as_shares: bool) -> Ten
     return invariant.sigmoid_shares(logits_TE) if as_shares else invariant.sigmoid(logits_TE)
 
 
-@revaluing
+@straight_through
 def cast(usual: Tensor, wide: Tensor) -> Tensor:
     """Inductor would skip the rounding, if it fused the cast with what follows."""
     return wide

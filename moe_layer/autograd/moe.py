@@ -5,28 +5,33 @@ from typing import Any
 
 from torch import Tensor
 
-from ..comm import cost
+from ..comm.counts import GradNeeds
+from ..comm.exchange import RoundTrip
 from ..comm.per_route import PerRouteTrip
-from ..comm.plan import Needs
-from ..comm.round_trip import RoundTrip
 from ..comm.wire import Field
-from ..kernels import Int8Rows, Matrices, Routes, Rows, sum_dtype
-from .call import Call, Trip
-from .experts import Batch, ExpertsBackward, ExpertsForward
+from ..engine import cost
+from ..engine.arithmetic import Batch, ExpertsBackward, ExpertsForward
+from ..engine.plan import CallPlan, Trip
+from ..engine.weight_gradients import WeightGradients
+from ..engine.weights import ExpertWeights, GradientBuffers, Layout
+from ..kernels import Int8Rows, Routes, Rows, WeightList, sum_dtype
 from .split import Tensors, without_autocast
-from .weight_gradients import WeightGradients
-from .weights import ExpertWeights, GradientBuffers, Layout
 
 
 def forward_alone(
-    call: Call, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, keeps: bool
+    call: CallPlan,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    weights: ExpertWeights,
+    keeps: bool,
 ) -> tuple[Tensor, Batch]:
     """One rank's forward pass outside autograd, which at small batches would take as long again."""
-    recipe, y = call.recipe, x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+    compute, y = call.compute, x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
     parts = call.parts_alone(expert_ids, len(weights.down))
     with without_autocast(x):
-        rows = recipe.tokens_operand(x)
-        kept = ExpertsForward(recipe, weights, keeps).add(rows, probs, parts, y)
+        rows = compute.tokens_operand(x)
+        kept = ExpertsForward(compute, weights, keeps).add(rows, probs, parts, y)
     return y.to(x.dtype), Batch(rows, kept)
 
 
@@ -35,7 +40,7 @@ class _Forward:
 
     def __init__(
         self,
-        call: Call,
+        call: CallPlan,
         x: Rows,
         expert_ids: Tensor,
         probs: Tensor,
@@ -44,8 +49,8 @@ class _Forward:
     ) -> None:
         self._call, self._x, self._probs, self._y = call, x, probs, y
         self._local_experts = len(weights.down)
-        self._experts = ExpertsForward(call.recipe, weights, keeps=bool(call.needs))
-        self._keeps_x = bool(call.needs) and call.recipe.reads_x(call.trained)
+        self._experts = ExpertsForward(call.compute, weights, keeps=bool(call.needs))
+        self._keeps_x = bool(call.needs) and call.compute.reads_x(call.trained)
         self._early: list[Routes] = []
         self._late: list[Routes] = []
         if call.has_own_batch and not call.waves:
@@ -71,8 +76,8 @@ class _Forward:
             routes = call.exchange.plan.routes(wave)
         probs, *payload = columns
         x, parts = call.rows_of(*payload), routes.split(call.max_part_rows)
-        if call.recipe.batch_invariant:
-            answers = self._y.new_empty(len(routes), self._y.shape[1], dtype=call.recipe.dtype)
+        if call.compute.batch_invariant:
+            answers = self._y.new_empty(len(routes), self._y.shape[1], dtype=call.compute.dtype)
             kept = self._experts.put(x, probs, parts, answers)
         else:
             answers = self._y.new_zeros(payload[0].shape)
@@ -89,17 +94,17 @@ class _Backward:
 
     def __init__(
         self,
-        call: Call,
+        call: CallPlan,
         weights: ExpertWeights,
-        buffers: Mapping[str, Matrices],
+        buffers: Mapping[str, WeightList],
         batches: list[Batch],
         dy: Rows,
         sums: Tensors,
     ) -> None:
         self._call, self._batches, self._dy, self._sums = call, batches, dy, sums
         wanted = {name: getattr(weights, name) for name in call.trained}
-        self._deferred = WeightGradients(call.recipe, wanted, buffers, call.max_deferred_bytes)
-        self._experts = ExpertsBackward(call.recipe, weights, self._deferred)
+        self._deferred = WeightGradients(call.compute, wanted, buffers, call.max_deferred_bytes)
+        self._experts = ExpertsBackward(call.compute, weights, self._deferred)
         self.weight_gradients: dict[str, Tensor] = {}
 
     def before(self) -> None:
@@ -126,7 +131,7 @@ class MoeOperator:
     start and backward at the finish, so the caller's work lies beside forward's last transfer and
     backward's first: the two that the experts themselves can cover least."""
 
-    def __init__(self, call: Call, layout: Layout, buffers: GradientBuffers | None) -> None:
+    def __init__(self, call: CallPlan, layout: Layout, buffers: GradientBuffers | None) -> None:
         self._call, self._layout, self._buffers = call, layout, buffers
         self.name, self.fingerprints = call.transport.name, call.fingerprints
 
@@ -149,19 +154,19 @@ class MoeOperator:
             columns += [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
             sums = [each for each in (row_sums, route_sums) if each is not None]
             fields = [
-                Field(call.recipe.dtype if s is row_sums else s.dtype, s.shape[1]) for s in sums
+                Field(call.compute.dtype if s is row_sums else s.dtype, s.shape[1]) for s in sums
             ]
-            per_route = call.recipe.batch_invariant and routing is not None
+            per_route = call.compute.batch_invariant and routing is not None
             self._trip = (PerRouteTrip if per_route else RoundTrip)(
-                call.transport, call.recipe.kernels, call.waves, direction, columns, fields, sums
+                call.transport, call.compute.kernels, call.waves, direction, columns, fields, sums
             )
         self._trip.send(0)
 
     def start(self, inputs: Sequence[Any]) -> Tensors:
         x, expert_ids, probs, *rest = inputs
-        call, recipe = self._call, self._call.recipe
+        call, compute = self._call, self._call.compute
         weights = ExpertWeights.unflatten(iter(rest), self._layout)
-        rows = recipe.tokens_operand(x)
+        rows = compute.tokens_operand(x)
         y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
         self._set_out("forward", rows, (expert_ids, probs), y, None)
         work = _Forward(call.on(self._trip, weights.gate_up), rows, expert_ids, probs, weights, y)
@@ -177,14 +182,16 @@ class MoeOperator:
         self._trip.collect()
         (y,) = self._trip.sums
         del self._trip
-        return [y.to(self._call.recipe.dtype)]
+        return [y.to(self._call.compute.dtype)]
 
     def start_backward(self, gradients: Sequence[Tensor]) -> None:
         (dy,) = gradients
         wide, needs = sum_dtype(dy.dtype), self._call.needs
-        dx = dy.new_zeros(dy.shape, dtype=wide) if Needs.ROWS in needs else None
-        dprobs = dy.new_zeros(len(dy), self._top_k, dtype=wide) if Needs.PROBS in needs else None
-        rows = self._call.recipe.gradient_operand(dy)
+        dx = dy.new_zeros(dy.shape, dtype=wide) if GradNeeds.ROWS in needs else None
+        dprobs = (
+            dy.new_zeros(len(dy), self._top_k, dtype=wide) if GradNeeds.PROBS in needs else None
+        )
+        rows = self._call.compute.gradient_operand(dy)
         self._set_out("backward", rows, None, dx, dprobs)
         self._started = len(dy), rows, dx, dprobs
 
@@ -196,7 +203,7 @@ class MoeOperator:
         buffers = self._buffers() if self._buffers else {}
         tables = [(tokens, self._top_k), *call.wave_tables(self._top_k)]
         batches = [
-            Batch.unflatten(tensors, parts, table, call.recipe.rotate)
+            Batch.unflatten(tensors, parts, table, call.compute.rotate)
             for parts, table in zip(self._parts, tables, strict=True)
         ]
         work = _Backward(
@@ -204,5 +211,5 @@ class MoeOperator:
         )
         call.run(trip, work)
         trip.collect()
-        dx = None if dx is None else dx.to(call.recipe.dtype)
+        dx = None if dx is None else dx.to(call.compute.dtype)
         return [dx, None, dprobs, *weights.flat_gradients(work.weight_gradients, buffers)]

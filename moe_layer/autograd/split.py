@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..comm.handle import Handle
+from ..comm.transport import Handle
 from ..torch_support import eager_only
 from .first_order import Saved, first_order
 

@@ -3,10 +3,10 @@
 docs/checkpoints.md describes the format.
 """
 
-from ._errors import CheckpointError
-from ._layout import ExpertLayout
-from ._save_load import load, read_extra, save
-from ._state_dicts import export_state_dict, import_state_dict
+from .errors import CheckpointError
+from .layout import ExpertLayout
+from .save_load import load, read_extra, save
+from .state_dicts import export_state_dict, import_state_dict
 
 __all__ = [
     "CheckpointError",

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ..torch_support import eager_only
-from .handle import Handle, then
-from .transport import Transport
+from .transport import Handle, Transport, then
 
 _NUMBERS = 12
 _TEXT_BYTES = 912

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import Routes
+from .counts import Plan, Wave
+from .exchange import RoundTrip
 from .header import Table
-from .plan import Plan, Wave
-from .round_trip import RoundTrip
 from .transport import Transport
 
 

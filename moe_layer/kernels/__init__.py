@@ -3,7 +3,7 @@
 from .activation import Activation, ActivationName
 from .backends import Backend, select
 from .int8 import Int8Rows, Precision
-from .matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from .matrices import PackedWeights, Stack, WeightList, Weights, shape_proxy
 from .protocol import Kernels, OuterProduct, Rows, sum_dtype
 from .routes import Routes
 
@@ -13,15 +13,15 @@ __all__ = [
     "Backend",
     "Int8Rows",
     "Kernels",
-    "Matrices",
     "OuterProduct",
     "PackedWeights",
     "Precision",
     "Routes",
     "Rows",
     "Stack",
+    "WeightList",
     "Weights",
     "select",
-    "stand_in",
+    "shape_proxy",
     "sum_dtype",
 ]

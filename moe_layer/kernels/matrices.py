@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Matrices:
+class WeightList:
     """Separate tensors of one shape and dtype, such as a framework's own parameters."""
 
     tensors: tuple[Tensor, ...]
@@ -28,15 +28,15 @@ class Matrices:
         return torch.Size([len(self), *self[0].shape])
 
     @property
-    def mT(self) -> "Matrices":
-        return Matrices(self.tensors, not self.transposed)
+    def mT(self) -> "WeightList":
+        return WeightList(self.tensors, not self.transposed)
 
     @property
     def requires_grad(self) -> bool:
         return any(tensor.requires_grad for tensor in self.tensors)
 
 
-Stack = Tensor | Matrices
+Stack = Tensor | WeightList
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,16 +75,16 @@ class PackedWeights:
 Weights = Stack | PackedWeights
 
 
-def stand_in(weights: Weights) -> Tensor:
+def shape_proxy(weights: Weights) -> Tensor:
     """A tensor of the weights' shape, dtype and device."""
     if isinstance(weights, PackedWeights):
         return weights.scales.new_empty((), dtype=weights.dtype).expand(weights.shape)
-    return weights[0].expand(weights.shape) if isinstance(weights, Matrices) else weights
+    return weights[0].expand(weights.shape) if isinstance(weights, WeightList) else weights
 
 
 def store_sums(sums_LND: Tensor, out_LND: Stack, accumulate: bool) -> None:
     """Copies or adds stacked sums to weights' gradients, which may be separate tensors."""
-    separate = isinstance(out_LND, Matrices)
+    separate = isinstance(out_LND, WeightList)
     for out, sums in zip(out_LND, sums_LND, strict=True) if separate else [(out_LND, sums_LND)]:
         assert isinstance(out, Tensor)
         (out.add_ if accumulate else out.copy_)(sums)

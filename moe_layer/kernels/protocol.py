@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from . import selection
+from . import routing
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import PackedWeights, Stack, Weights
@@ -44,7 +44,7 @@ class Kernels(Protocol):
     description: str
     # Whether there may be more sorted rows than offsets[-1], so that the host need not know that
     # number. Spare rows are never read. Results have them too, holding anything.
-    takes_spare_rows: bool
+    supports_padded_rows: bool
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""
@@ -119,10 +119,10 @@ class Kernels(Protocol):
         """
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
-        return selection.top_k(scores_TE, k)
+        return routing.top_k(scores_TE, k)
 
     def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
-        return Routes.sort(expert_ids, num_experts, spare and self.takes_spare_rows)
+        return Routes.sort(expert_ids, num_experts, spare and self.supports_padded_rows)
 
     def infer(
         self,

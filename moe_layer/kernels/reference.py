@@ -9,7 +9,7 @@ from torch import Tensor
 from . import int8
 from .activation import Activation
 from .int8 import Int8Rows
-from .matrices import PackedWeights, Stack, Weights, stand_in
+from .matrices import PackedWeights, Stack, Weights, shape_proxy
 from .protocol import Kernels, OuterProduct, Rows, sum_dtype
 from .routes import Routes
 
@@ -74,7 +74,7 @@ def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | Non
 
 class ReferenceKernels(Kernels):
     description = "reference"
-    takes_spare_rows = False
+    supports_padded_rows = False
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -91,7 +91,7 @@ class ReferenceKernels(Kernels):
             torch.stack([matrix.values for matrix in matrices]),
             torch.stack([matrix.scales for matrix in matrices]),
             weights_LND.shape,
-            stand_in(weights_LND).dtype,
+            shape_proxy(weights_LND).dtype,
             self.description,
             rotate,
             gated,

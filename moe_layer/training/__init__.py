@@ -5,11 +5,11 @@ that hold the same ones. Every other parameter is the same on all ranks. All ran
 functions together.
 """
 
-from ._balancing import set_loss_scale, update_balancing_bias
-from ._clipping import clip_grad_norm_
-from ._ddp import prepare_for_ddp
-from ._fsdp import prepare_for_fsdp
-from ._sync import sync_gradients, sync_parameters
+from .balancing import set_loss_scale, update_balancing_bias
+from .clipping import clip_grad_norm_
+from .ddp import prepare_for_ddp
+from .fsdp import prepare_for_fsdp
+from .sync import sync_gradients, sync_parameters
 
 __all__ = [
     "clip_grad_norm_",

@@ -24,7 +24,7 @@ import moe_layer
 from benchmarks.gpu import SHAPES
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.functional import grouped_matmul, merged_matmul
-from moe_layer.kernels import Activation, Matrices, OuterProduct, Precision, Routes
+from moe_layer.kernels import Activation, OuterProduct, Precision, Routes, WeightList
 from moe_layer.kernels import triton as package
 from moe_layer.kernels.triton.kernels import TritonKernels
 from moe_layer.kernels.triton.launch import Launcher
@@ -84,7 +84,7 @@ def separate_matrices():
     """As Megatron has them, with float32 buffers for their gradients."""
     kernels = package.kernels_for(None)
     weights, gradients = (
-        Matrices(tuple(torch.empty(1536, 2048, dtype=dtype) for _ in range(2)))
+        WeightList(tuple(torch.empty(1536, 2048, dtype=dtype) for _ in range(2)))
         for dtype in (torch.bfloat16, torch.float32)
     )
     routes = Routes.sort(torch.zeros(512, 1, dtype=torch.int64), 2)

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from ... import checks
 from ...comm.transport import GroupTransport
+from ...engine.arithmetic import Batch, ExpertsBackward, Part
+from ...engine.compute_config import ComputeConfig, z_dtype
+from ...engine.plan import CallPlan, plan_call
+from ...engine.weight_gradients import WeightGradients
+from ...engine.weights import ExpertWeights
 from ...kernels import Activation, Int8Rows, PackedWeights, select
 from ...kernels.flops import report_product
 from ...torch_support import is_counting_flops
-from ..call import Call, plan_call
-from ..experts import Batch, ExpertsBackward, Part
 from ..first_order import Saved, first_order
 from ..moe import forward_alone
-from ..recipe import Recipe, z_dtype
 from ..split import without_autocast
-from ..weight_gradients import WeightGradients
-from ..weights import ExpertWeights
 from .results import gradients_like, only_wanted, padded
 
 
@@ -61,9 +61,9 @@ _EXPERTS = (
 
 
 def run_experts(
-    x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, *recipe: Any
+    x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights, *compute: Any
 ) -> Tensor:
-    """`recipe` is the `Settings` up to `batch_invariant`."""
+    """`compute` is the `Settings` up to `batch_invariant`."""
     floats: list[Any] = list(weights)
     packs: list[Tensor | None] = [None] * _PACKS
     layout, dtype = "", x.dtype
@@ -74,7 +74,7 @@ def run_experts(
     experts_count, _, expert_size = weights.down.shape
     needed = x.requires_grad or probs.requires_grad or len(weights.trained) > 0
     keeps = needed and torch.is_grad_enabled()
-    settings = *recipe, experts_count, expert_size, layout, dtype, keeps
+    settings = *compute, experts_count, expert_size, layout, dtype, keeps
     if is_counting_flops():  # as if no slot were unused
         for weight in weights:
             if weight is not None and len(weight.shape) == 3:
@@ -84,13 +84,13 @@ def run_experts(
 
 def _prepare(
     x: Tensor, expert_ids: Tensor, probs: Tensor, rest: Sequence[Any]
-) -> tuple[Call, ExpertWeights]:
+) -> tuple[CallPlan, ExpertWeights]:
     floats, packs = list(rest[:_WEIGHTS]), rest[_WEIGHTS:][:_PACKS]
     s = Settings(*rest[_WEIGHTS + _PACKS :])
     activation = Activation(s.curve, s.gated, s.clamp, s.offset)
     kernels = select(s.backend, x.device, x.dtype)
     kernels = kernels.invariant_form() if s.batch_invariant else kernels
-    checks.ids_in_range("expert_ids", expert_ids, s.local_experts, kernels.takes_spare_rows)
+    checks.ids_in_range("expert_ids", expert_ids, s.local_experts, kernels.supports_padded_rows)
     if s.layout:
         z_size, hidden_size = activation.projections * s.expert_size, x.shape[1]
         for index, size in enumerate([(z_size, hidden_size), (hidden_size, s.expert_size)]):
@@ -102,12 +102,12 @@ def _prepare(
                 values, scales, shape, s.packed_dtype, s.layout, s.rotate, gated, floats[index]
             )
     weights = ExpertWeights(*floats)
-    recipe = Recipe(
+    compute = ComputeConfig(
         kernels, x.dtype, activation, s.precision, s.rotate, s.recompute, s.batch_invariant
     )
     alone = GroupTransport(None, "moe")
     call = plan_call(
-        alone, recipe, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
+        alone, compute, s.strategy, s.workspace_bytes, x, expert_ids, probs, weights, {}
     )
     return call, weights
 
@@ -168,19 +168,19 @@ def experts_backward(
 ) -> list[Tensor]:
     """The gradients of x, probs and each weight. Under int8, x is not read."""
     call, weights = _prepare(x, expert_ids, probs, rest)
-    recipe, named = call.recipe, zip(weights._asdict().items(), wanted[2:], strict=True)
+    compute, named = call.compute, zip(weights._asdict().items(), wanted[2:], strict=True)
     trained = {name: weight for (name, weight), wants in named if wants}
-    batch = Batch(Int8Rows(values, scales, recipe.rotate) if recipe.int8 else x)
+    batch = Batch(Int8Rows(values, scales, compute.rotate) if compute.int8 else x)
     for routes in call.parts_alone(expert_ids, len(weights.down)):
         own_z, z = z[: len(routes)], z[len(routes) :]
-        batch.parts.append(Part(routes, routes.pick(probs), None if recipe.recompute else own_z))
+        batch.parts.append(Part(routes, routes.pick(probs), None if compute.recompute else own_z))
 
     dx = probs.new_zeros(x.shape) if wanted[0] else None
     dprobs = probs.new_zeros(probs.shape) if wanted[1] else None
-    deferred = WeightGradients(recipe, trained, {}, call.max_deferred_bytes)
+    deferred = WeightGradients(compute, trained, {}, call.max_deferred_bytes)
     with without_autocast(x):
-        ExpertsBackward(recipe, weights, deferred).add(
-            batch, recipe.gradient_operand(dy), dx, dprobs
+        ExpertsBackward(compute, weights, deferred).add(
+            batch, compute.gradient_operand(dy), dx, dprobs
         )
         by_name = deferred.finish()
     gradients = [dx if dx is None else dx.to(x.dtype), dprobs, *map(by_name.get, weights._fields)]

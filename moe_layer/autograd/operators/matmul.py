@@ -23,7 +23,7 @@ _MATMUL = (
 
 def _rows_to_pass(kernels: Kernels, rows: Tensor, offsets: Tensor) -> int:
     """Checks the counts. The host reads them only for kernels that take no spare rows."""
-    if kernels.takes_spare_rows:
+    if kernels.supports_padded_rows:
         checks.row_counts_on_device(offsets, len(rows))
         return len(rows)
     checks.row_counts(offsets.diff().tolist(), len(rows))
@@ -31,7 +31,7 @@ def _rows_to_pass(kernels: Kernels, rows: Tensor, offsets: Tensor) -> int:
 
 
 def _with_spare_zeros(kernels: Kernels, result: Tensor, offsets: Tensor, height: int) -> Tensor:
-    if kernels.takes_spare_rows:
+    if kernels.supports_padded_rows:
         is_spare = torch.arange(len(result), device=result.device) >= offsets[-1]
         result.masked_fill_(is_spare[:, None], 0)
     return padded(result, height)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...kernels import Kernels
 from ...kernels.ascend import AscendKernels, runtime
+from ..counts import Plan
 from ..header import Settings
-from ..plan import Plan
 from ..schedules import Strategy
 from ..transport import GroupTransport, Transport
 from . import communicator, limits

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ...kernels.ascend.runtime import torch_npu
-from ..handle import Handle
+from ..transport import Handle
 
 T = TypeVar("T")
 

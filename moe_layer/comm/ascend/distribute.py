@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...kernels import Rows
 from ...kernels.ascend.runtime import chip, torch_npu
-from ..handle import Handle
+from ..transport import Handle
 from .communicator import Communicator
 from .route_plan import RoutePlan
 from .trip import RouteTrip

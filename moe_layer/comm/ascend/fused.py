@@ -13,7 +13,7 @@ from ...kernels import Kernels, PackedWeights, Routes, Rows, Weights
 from ...kernels.ascend import grouped, permutation
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...kernels.ascend.runtime import torch_npu
-from ..handle import Handle
+from ..transport import Handle
 from .route_plan import RoutePlan
 from .trip import RouteTrip
 

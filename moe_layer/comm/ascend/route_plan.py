@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Routes
-from ..handle import Handle, then
-from ..transport import Transport
+from ..transport import Handle, Transport, then
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...kernels import Int8Rows, Kernels, Rows, Weights
 from ...kernels.ascend.kernels import SortedRowKernels
-from ..handle import Handle
-from ..tracing import span
+from ...torch_support import span
+from ..transport import Handle
 from .route_plan import RoutePlan
 
 # The vendor does not promise the order of delivered rows, and another order would pair them with

@@ -16,8 +16,8 @@ from ... import checks
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
-from ...functional._moe import run_experts
-from ...functional._options import Options
+from ...engine.options import Options
+from ...functional.experts import run_experts
 from ...kernels import Backend, Precision
 from . import gating, parameters, settings
 

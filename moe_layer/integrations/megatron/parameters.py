@@ -10,8 +10,8 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
-from ...autograd.weights import ExpertWeights
-from ...kernels import Matrices
+from ...engine.weights import ExpertWeights
+from ...kernels import WeightList
 
 _PROJECTIONS = "linear_fc1", "linear_fc2"
 
@@ -48,7 +48,7 @@ def read(experts: nn.Module) -> ExpertWeights:
     return ExpertWeights(gate_up, down, gate_up_bias, down_bias)
 
 
-def _read(experts: nn.Module, projection: str) -> tuple[Matrices, Tensor | None]:
+def _read(experts: nn.Module, projection: str) -> tuple[WeightList, Tensor | None]:
     found = []
     for linear in _linears(experts, projection):
         if getattr(linear.forward, "__func__", None) is not _hand_over:
@@ -61,7 +61,7 @@ def _read(experts: nn.Module, projection: str) -> tuple[Matrices, Tensor | None]
     biases = [p for name, p in found if name.startswith("bias")]
     if type(weights[0]) is not nn.Parameter or hasattr(weights[0], "__fsdp_param__"):
         raise TypeError("moe_layer needs whole expert weights; FSDP's shards are not supported")
-    return Matrices(weights), torch.stack(biases) if biases else None
+    return WeightList(weights), torch.stack(biases) if biases else None
 
 
 def watchers(experts: nn.Module) -> dict[str, Callable[[], list[Tensor]]]:
@@ -74,13 +74,13 @@ def watchers(experts: nn.Module) -> dict[str, Callable[[], list[Tensor]]]:
     return {projection: partial(weights, projection) for projection in _PROJECTIONS}
 
 
-def claim_main_grads(weights: ExpertWeights) -> dict[str, Matrices]:
+def claim_main_grads(weights: ExpertWeights) -> dict[str, WeightList]:
     """The `GradientBuffers` of Megatron's DDP, whose hook then discards the placeholders."""
     buffers = {}
     for name, matrices in weights._asdict().items():
-        states = [vars(p) for p in matrices.tensors] if isinstance(matrices, Matrices) else []
+        states = [vars(p) for p in matrices.tensors] if isinstance(matrices, WeightList) else []
         if states and matrices.requires_grad and all(map(_accumulates_in_place, states)):
-            buffers[name] = Matrices(tuple(state["main_grad"] for state in states))
+            buffers[name] = WeightList(tuple(state["main_grad"] for state in states))
             for state in states:
                 state["grad_added_to_main_grad"] = True
     return buffers

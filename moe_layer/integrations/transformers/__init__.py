@@ -10,16 +10,16 @@ except ModuleNotFoundError as error:
         "installs"
     ) from None
 
-from ... import holder
+from ...sharding import discovery
 from . import coverage, llama4
 from .expert_parallel import DispatchAndCombine
-from .experts import find_holder, register_experts
+from .experts import find_accessor, register_experts
 
 register_experts("moe_layer")
 register_experts("moe_layer_int8_full", precision="int8_full")
 register_experts("moe_layer_float", precision="float")
 EPImplementationInterface.register("moe_layer", DispatchAndCombine)
-holder.finders.append(find_holder)
+discovery.finders.append(find_accessor)
 llama4.install()
 coverage.install()
 

@@ -14,9 +14,9 @@ from torch import nn
 from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
-from ...holder import holder_of
+from ...sharding.discovery import accessor_of
 from . import llama4
-from .experts import find_holder, is_ours
+from .experts import find_accessor, is_ours
 
 _their_post_init = PreTrainedModel.post_init
 _their_setter = PreTrainedModel.set_experts_implementation
@@ -81,7 +81,7 @@ def _warn_of_others(model: nn.Module, asked: Iterable[str | None]) -> None:
     else:
         return
     remedy = "Leave the option out, or build such experts as a moe_layer.MoELayer"
-    if any(holder and holder.bypassed for holder in map(find_holder, model.modules())):
+    if any(accessor and accessor.bypassed for accessor in map(find_accessor, model.modules())):
         remedy = "The name did not reach their config; give it to from_pretrained"
     warnings.warn(
         f"experts_implementation={ours[0]!r} was asked for, but {type(model).__name__} {found}. "
@@ -91,8 +91,8 @@ def _warn_of_others(model: nn.Module, asked: Iterable[str | None]) -> None:
 
 
 def _runs_any(model: nn.Module) -> bool:
-    holders = map(holder_of, model.modules())
-    return any(holder is not None and not holder.bypassed for holder in holders)
+    accessors = map(accessor_of, model.modules())
+    return any(accessor is not None and not accessor.bypassed for accessor in accessors)
 
 
 def _other_experts(model: nn.Module) -> list[str]:

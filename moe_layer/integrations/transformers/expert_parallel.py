@@ -13,8 +13,8 @@ from transformers.distributed.expert_parallel import EPImplementation
 from ...comm.header import sharing_faults
 from ...comm.transport import GroupTransport
 from ...torch_support import eager_only
-from ...training._fsdp import divide_sum_by
-from .experts import holder_of_experts, run
+from ...training.fsdp import divide_sum_by
+from .experts import accessor_of_experts, run
 from .unfused import through_rows
 
 _layers_built = itertools.count()
@@ -73,14 +73,14 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
             if self.tp_mesh.size() > 1:
                 # Tensor-parallel ranks hold the same batch, so each sends a part of it.
                 x, expert_ids, probs = map(self._own_part, (x, expert_ids, probs))
-            holder = holder_of_experts(self._experts, self._transport)
+            accessor = accessor_of_experts(self._experts, self._transport)
             # Some models mark an unused slot with an id past the last.
             expert_ids = expert_ids.where(expert_ids < local_experts * self._transport.size, -1)
-        if holder.bypassed:
+        if accessor.bypassed:
             return through_rows(
-                holder, local_experts, x, expert_ids, probs, self._run_their_experts
+                accessor, local_experts, x, expert_ids, probs, self._run_their_experts
             )
-        return run(holder, x, expert_ids, probs)
+        return run(accessor, x, expert_ids, probs)
 
     def _run_their_experts(self, rows: Tensor, ids: Tensor) -> Tensor:
         """With one row more, since other implementations give no gradients if they get none."""

@@ -10,11 +10,11 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
-from ...functional._moe import run_experts
-from ...functional._options import DEFAULT_WORKSPACE_BYTES, Options
-from ...holder import Holder
-from ...kernels import Activation, Backend, Precision, stand_in
-from ...recognition import curve_of
+from ...engine.options import DEFAULT_WORKSPACE_BYTES, Options
+from ...functional.experts import run_experts
+from ...kernels import Activation, Backend, Precision, shape_proxy
+from ...sharding.discovery import ExpertsAccessor
+from ...transforms.activation_lookup import curve_of
 from .unfused import run_unfused
 
 # The module's own code is called between the two matmuls, so the kernels apply none.
@@ -52,17 +52,17 @@ def is_ours(name: str | None) -> bool:
     return name in _registered
 
 
-def find_holder(module: nn.Module) -> Holder | None:
+def find_accessor(module: nn.Module) -> ExpertsAccessor | None:
     marks = ["config", "has_gate", "is_concatenated", "down_proj"]
     if not isinstance(module, Llama4TextExperts):
         marks.append("is_transposed")
-    return holder_of_experts(module) if all(hasattr(module, mark) for mark in marks) else None
+    return accessor_of_experts(module) if all(hasattr(module, mark) for mark in marks) else None
 
 
-def holder_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Holder:
+def accessor_of_experts(module: Any, transport: GroupTransport = _ALONE) -> ExpertsAccessor:
     name = module.config._experts_implementation
     options = _registered.get(name, _registered["moe_layer"])
-    return Holder(
+    return ExpertsAccessor(
         module,
         options._replace(activation=_activation(module)),
         transport,
@@ -88,29 +88,29 @@ def forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """transformers marks a slot whose expert is on another rank with an id past the last."""
-    holder = holder_of_experts(module)
-    if holder.options.activation is not _UNFUSED:
-        y = holder.infer(hidden_states, top_k_index, top_k_weights)
+    accessor = accessor_of_experts(module)
+    if accessor.options.activation is not _UNFUSED:
+        y = accessor.infer(hidden_states, top_k_index, top_k_weights)
         if y is not None:
             return y
     expert_ids = top_k_index.where(top_k_index < module.num_experts, -1)
-    return run(holder, hidden_states, expert_ids, top_k_weights)
+    return run(accessor, hidden_states, expert_ids, top_k_weights)
 
 
-def run(holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
-    """Ids count all the experts of the holder's group."""
-    is_unfused = holder.options.activation.curve == _UNFUSED.curve
-    with sharing_faults(holder.transport):
-        if is_unfused and holder.options.batch_invariant:
+def run(accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
+    """Ids count all the experts of the accessor's group."""
+    is_unfused = accessor.options.activation.curve == _UNFUSED.curve
+    with sharing_faults(accessor.transport):
+        if is_unfused and accessor.options.batch_invariant:
             raise ValueError(
-                f"batch_invariant cannot hold for {type(holder.module).__name__}, whose own code "
+                f"batch_invariant cannot hold for {type(accessor.module).__name__}, whose own code "
                 "computes the activation or a norm in torch"
             )
-        weights = holder.weights()
+        weights = accessor.weights()
         # As in transformers' own implementations, the weights' dtype decides unless autocast does.
         autocast = torch.is_autocast_enabled(x.device.type)
-        rows = x if autocast else x.to(stand_in(weights.down).dtype)
+        rows = x if autocast else x.to(shape_proxy(weights.down).dtype)
     if is_unfused:
-        return run_unfused(holder, rows, expert_ids, probs, weights).to(x.dtype)
-    y = run_experts(holder.transport, holder.options, rows, expert_ids, probs, weights)
+        return run_unfused(accessor, rows, expert_ids, probs, weights).to(x.dtype)
+    y = run_experts(accessor.transport, accessor.options, rows, expert_ids, probs, weights)
     return y.to(x.dtype)

@@ -12,12 +12,12 @@ from transformers.integrations.moe import _default_apply_gate
 from ... import checks
 from ...autograd.grouped_matmul import GroupedMatmul, Product
 from ...autograd.permute import Permute, Unpermute
-from ...autograd.weights import ExpertWeights
 from ...comm.header import exchange_fault, sharing_faults
+from ...engine.weights import ExpertWeights
 from ...functional import combine_v2, dispatch_v2
-from ...functional._combine import _confirm
-from ...holder import Holder
-from ...kernels import Routes, Weights, select, stand_in, sum_dtype
+from ...functional.combine import _confirm
+from ...kernels import Routes, Weights, select, shape_proxy, sum_dtype
+from ...sharding.discovery import ExpertsAccessor
 from ...torch_support import eager_only
 
 # Sorted rows [R, H] and their local expert ids [R] give the experts' outputs.
@@ -26,11 +26,11 @@ RowFunction = Callable[[Tensor, Tensor], Tensor]
 
 @eager_only
 def run_unfused(
-    holder: Holder, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights
+    accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: ExpertWeights
 ) -> Tensor:
-    module, options, experts = holder.module, holder.options, len(weights.down)
-    with sharing_faults(holder.transport):
-        dtype = checks.compute_dtype("hidden_states", x, down_proj=stand_in(weights.down))
+    module, options, experts = accessor.module, accessor.options, len(weights.down)
+    with sharing_faults(accessor.transport):
+        dtype = checks.compute_dtype("hidden_states", x, down_proj=shape_proxy(weights.down))
         kernels = select(options.backend, x.device, dtype)
         product = Product(kernels, dtype, options.precision, options.rotate)
         x = x.to(dtype)
@@ -50,7 +50,7 @@ def run_unfused(
         y = project(_activate(module, z), w.down, w.down_bias, w.down_a, w.down_b)
         return module._apply_post_expert_norm(y, ids) if module.has_post_expert_norm else y
 
-    return through_rows(holder, experts, x, expert_ids, probs, run_rows)
+    return through_rows(accessor, experts, x, expert_ids, probs, run_rows)
 
 
 def _activate(module: Any, z: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _activate(module: Any, z: Tensor) -> Tensor:
 
 
 def through_rows(
-    holder: Holder,
+    accessor: ExpertsAccessor,
     local_experts: int,
     x: Tensor,
     expert_ids: Tensor,
@@ -73,7 +73,7 @@ def through_rows(
     run_rows: RowFunction,
 ) -> Tensor:
     """Brings a row for each route to its expert, and sums the weighted results for each token."""
-    transport, backend = holder.transport, holder.options.backend
+    transport, backend = accessor.transport, accessor.options.backend
     with sharing_faults(transport):
         probs = probs.to(sum_dtype(x.dtype))
         local_ids = torch.arange(local_experts, device=x.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..int8 import Int8Rows
-from ..matrices import Matrices, Stack
+from ..matrices import Stack, WeightList
 from .runtime import torch_npu
 
 MAX_GROUPS = 1024
@@ -26,7 +26,7 @@ def fits(shape_LND: Sequence[int]) -> bool:
 
 def dense(weights: Stack, dtype: torch.dtype) -> Tensor:
     """One tensor that is contiguous, or whose transpose is: the operators take no other strides."""
-    if isinstance(weights, Matrices):
+    if isinstance(weights, WeightList):
         stacked = torch.stack(weights.tensors).to(dtype)
         return stacked.mT if weights.transposed else stacked
     weights = weights.to(dtype)
@@ -36,7 +36,7 @@ def dense(weights: Stack, dtype: torch.dtype) -> Tensor:
 def _listed(weights_LDN: Stack, dtype: torch.dtype) -> list[Tensor]:
     """Separate matrices go in as they are, if the operator allows it."""
     if (
-        isinstance(weights_LDN, Matrices)
+        isinstance(weights_LDN, WeightList)
         and 1 < len(weights_LDN) <= _MAX_LISTED_WEIGHTS
         and dtype.itemsize == 2
         and all(t.dtype == dtype and t.is_contiguous() for t in weights_LDN.tensors)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..int8 import Int8Rows
-from ..matrices import PackedWeights, Stack, Weights, stand_in, store_sums
+from ..matrices import PackedWeights, Stack, Weights, shape_proxy, store_sums
 from ..protocol import Kernels, OuterProduct, Rows
 from ..reference import ReferenceKernels
 from ..routes import Routes
@@ -49,7 +49,7 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
     if isinstance(rows, Tensor):
         dtype = torch.promote_types(rows.dtype, dtype or rows.dtype)
     else:
-        dtype = quantization.working_dtype(dtype or stand_in(weights).dtype)
+        dtype = quantization.working_dtype(dtype or shape_proxy(weights).dtype)
     if not height:
         return offsets.new_empty(0, weights.shape[1], dtype=dtype)
     if not grouped.fits(weights.shape):
@@ -68,13 +68,13 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
 
 
 class AscendKernels(Kernels):
-    takes_spare_rows = True
+    supports_padded_rows = True
 
     def __init__(self) -> None:
         self.description = f"ascend ({runtime.chip()})"
 
     def invariant_form(self) -> Kernels:
-        from .invariant import InvariantKernels  # which inherits from this class
+        from .invariant import InvariantKernels
 
         return InvariantKernels()
 
@@ -88,7 +88,7 @@ class AscendKernels(Kernels):
         return quantization.dequantize(x_TD, dtype)
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
-        rows, like = quantization.quantize_weights(weights_LND, rotate), stand_in(weights_LND)
+        rows, like = quantization.quantize_weights(weights_LND, rotate), shape_proxy(weights_LND)
         return PackedWeights(
             rows.values, rows.scales, like.shape, like.dtype, self.description, rotate, gated
         )
@@ -119,7 +119,7 @@ class AscendKernels(Kernels):
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
         products = _product(rows_RD, weights_LND, routes.offsets, None)
-        dtype = torch.float32 if stand_in(weights_LND).dtype == torch.float32 else products.dtype
+        dtype = torch.float32 if shape_proxy(weights_LND).dtype == torch.float32 else products.dtype
         permutation.unpermute(products.to(dtype), routes, sums_TN)
 
     def gate_up(
@@ -169,7 +169,7 @@ class AscendKernels(Kernels):
         if not grouped.fits(out_LND.shape):
             _PLAIN.weight_gradient(terms, out_LND, accumulate)
             return
-        like = stand_in(out_LND)
+        like = shape_proxy(out_LND)
         terms = [t for t in terms if len(t.left if t.left_gather is None else t.left_gather)]
         if isinstance(out_LND, Tensor) and like.dtype == torch.float32 and like.is_contiguous():
             sums = out_LND if accumulate else out_LND.zero_()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import int8
 from ..int8 import BLOCK, Int8Rows
-from ..matrices import Matrices, Stack
+from ..matrices import Stack, WeightList
 from .runtime import torch_npu
 
 # Weights are quantised this many at a time, which bounds their fp32 copy.
@@ -71,7 +71,7 @@ def quantize_weights(weights_LND: Stack, rotate: bool) -> Int8Rows:
     step = max(1, _WEIGHTS_AT_ONCE // weights_LND[0].numel())
     parts = []
     for first in range(0, len(weights_LND), step):
-        if isinstance(weights_LND, Matrices):
+        if isinstance(weights_LND, WeightList):
             some = torch.stack(list(weights_LND)[first : first + step])
         else:
             some = weights_LND[first : first + step]

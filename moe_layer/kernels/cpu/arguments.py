@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack
 from ...torch_support import readable
 from ..activation import Activation
 from ..int8 import Int8Rows, rotation_factors
-from ..matrices import Matrices, PackedWeights, Stack, Weights
+from ..matrices import PackedWeights, Stack, WeightList, Weights
 from ..protocol import OuterProduct, Rows
 
 native = importlib.import_module(f"{__package__}._native")
@@ -56,11 +56,11 @@ def as_rotation(rotate: bool, depth: int) -> Tensor | None:
 
 
 def as_arrays(stack: Stack) -> list[Any]:
-    return [capsule(t.contiguous()) for t in (stack if isinstance(stack, Matrices) else [stack])]
+    return [capsule(t.contiguous()) for t in (stack if isinstance(stack, WeightList) else [stack])]
 
 
 def as_floating(weights: Stack, gated: bool, rotate: bool) -> Any:
-    *_, down, across = (weights[0] if isinstance(weights, Matrices) else weights).stride()
+    *_, down, across = (weights[0] if isinstance(weights, WeightList) else weights).stride()
     transposed = down == 1 and across > 1
     arrays = as_arrays(weights.mT if transposed else weights)
     rotation = handed(as_rotation(rotate, weights.shape[2]))
@@ -97,7 +97,7 @@ def as_term(term: OuterProduct) -> tuple[Tensor | None, ...]:
 
 
 def as_results(out_LND: Stack) -> list[Tensor]:
-    return list(out_LND) if isinstance(out_LND, Matrices) else [out_LND]
+    return list(out_LND) if isinstance(out_LND, WeightList) else [out_LND]
 
 
 @lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..int8 import BLOCK, Int8Rows
-from ..matrices import PackedWeights, Stack, Weights, stand_in
+from ..matrices import PackedWeights, Stack, Weights, shape_proxy
 from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
 from .arguments import (
@@ -51,7 +51,7 @@ def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
 class CpuKernels(Kernels):
     """For float32, bfloat16 and float16 tensors."""
 
-    takes_spare_rows = False
+    supports_padded_rows = False
 
     def __init__(self, instruction_set: str) -> None:
         self._native = native.instruction_sets()[instruction_sets().index(instruction_set)]
@@ -94,7 +94,7 @@ class CpuKernels(Kernels):
         scales = _empty(experts, columns, dtype=torch.float32)
         source = as_floating(weights_LND, gated, rotate)
         call(self._native.pack, source, words, scales)
-        dtype = stand_in(weights_LND).dtype
+        dtype = shape_proxy(weights_LND).dtype
         return PackedWeights(
             words, scales, weights_LND.shape, dtype, self.description, rotate, gated
         )

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...torch_support import readable
-from ..matrices import Matrices, Stack
+from ..matrices import Stack, WeightList
 from .launch import Launcher
 from .tiles import ALIGNMENT
 
@@ -73,7 +73,7 @@ class Located(NamedTuple):
 
 def is_addressable(stack: Stack) -> bool:
     """Whether `locate` takes it as it is."""
-    if not isinstance(stack, Matrices):
+    if not isinstance(stack, WeightList):
         return True
     strides = stack.tensors[0].stride()
     return all(
@@ -84,14 +84,14 @@ def is_addressable(stack: Stack) -> bool:
 
 def addressable(stack: Stack) -> Stack:
     """Separate matrices are copied only if they differ in layout, or are not aligned."""
-    tensors = stack.tensors if isinstance(stack, Matrices) else ()
+    tensors = stack.tensors if isinstance(stack, WeightList) else ()
     if len({(t.shape, t.dtype, t.device) for t in tensors}) > 1:
         raise ValueError("weights must have one shape, dtype and device for all experts")
     return stack if is_addressable(stack) else torch.stack(list(stack))
 
 
 def locate(launch: Launcher, stack: Stack) -> Located:
-    if isinstance(stack, Matrices):
+    if isinstance(stack, WeightList):
         return Located(stack[0], address_table(launch, stack.tensors), 0, *stack[0].stride())
     return Located(stack, None, *stack.stride())
 

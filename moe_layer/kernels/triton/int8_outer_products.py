@@ -24,13 +24,7 @@ from .arithmetic import add_product
 from .launch import Launcher
 from .outer_products import FIELDS, TYPES, alike, launch_sums, most_rows, store_tile
 from .products import tile_position
-from .quantization import (
-    largest_bits,
-    load_signs,
-    rotation_for,
-    rounded,
-    scales_and_inverses,
-)
+from .quantization import largest_bits, load_signs, rotation_for, rounded, scales_and_inverses
 
 _BLOCK = tl.constexpr(int8.BLOCK)
 _SPAN = tl.constexpr(int8.ROWS_PER_SCALE)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..activation import Activation
 from ..int8 import Int8Rows
-from ..matrices import Matrices, PackedWeights, Stack, Weights, stand_in
+from ..matrices import PackedWeights, Stack, WeightList, Weights, shape_proxy
 from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
 from . import combine, int8_outer_products, outer_products, products, quantization, tiles
@@ -34,7 +34,7 @@ class _Product(NamedTuple):
 
 def _carrier_dtype(rows: Rows, weights: Weights) -> torch.dtype:
     """Of a product between two kernels. Only bf16 has float32's range in half the bytes."""
-    dtype = stand_in(weights).dtype if isinstance(rows, Int8Rows) else rows.dtype
+    dtype = shape_proxy(weights).dtype if isinstance(rows, Int8Rows) else rows.dtype
     return dtype if dtype == torch.bfloat16 else torch.float32
 
 
@@ -59,7 +59,7 @@ def _warn_of_slow_int8(architecture: str) -> None:
 class TritonKernels(Kernels):
     """For float32, bfloat16 and float16 tensors."""
 
-    takes_spare_rows = True
+    supports_padded_rows = True
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
@@ -84,9 +84,9 @@ class TritonKernels(Kernels):
         # As autocast would. Adapters and biases are thin, and cheap to multiply unrounded.
         is_thin = min(weights.shape[1:]) <= _THIN
         if rows.itemsize == 2 and weights[0].dtype != rows.dtype and not is_thin:
-            if isinstance(weights, Matrices):
+            if isinstance(weights, WeightList):
                 cast = tuple(matrix.to(rows.dtype) for matrix in weights.tensors)
-                return addressable(Matrices(cast, weights.transposed)), None
+                return addressable(WeightList(cast, weights.transposed)), None
             return weights.to(rows.dtype), None
         return addressable(weights), None
 

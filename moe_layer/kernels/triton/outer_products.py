@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..matrices import Stack, stand_in, store_sums
+from ..matrices import Stack, shape_proxy, store_sums
 from ..protocol import OuterProduct
 from . import tiles
 from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
@@ -146,7 +146,7 @@ def launch_sums(
 
     is_direct = shares == 1 and is_addressable(out_LND)
     shape = experts * shares, height, width
-    sums = out_LND if is_direct else stand_in(out_LND).new_empty(shape, dtype=torch.float32)
+    sums = out_LND if is_direct else shape_proxy(out_LND).new_empty(shape, dtype=torch.float32)
     launch(
         kernel, (programs * shares,), *operands, shares, *locate(launch, sums), height, width,
         int(accumulate and is_direct), **options,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import int8
 from ..int8 import Int8Rows
-from ..matrices import Stack, stand_in
+from ..matrices import Stack, shape_proxy
 from . import tiles
 from .addresses import addressable, dense, locate, matrix_of
 from .arithmetic import add_product, narrow, store
@@ -164,7 +164,7 @@ def quantize(
 ) -> Int8Rows:
     """[L, N, D] matrices. Given `offsets`, those of experts without rows are left unwritten."""
     stack = addressable(stack)
-    source, like = locate(launch, stack), stand_in(stack)
+    source, like = locate(launch, stack), shape_proxy(stack)
     experts, height, depth = like.shape
     values = like.new_empty(like.shape, dtype=torch.int8)
     scales = like.new_empty(experts, height, dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""A call's options, plan and arithmetic. Nothing here knows of autograd."""

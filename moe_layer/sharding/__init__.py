@@ -1,0 +1,1 @@
+"""Who holds which experts: finding them in any model, their shards, and guards on wrappers."""

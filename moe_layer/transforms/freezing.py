@@ -1,0 +1,86 @@
+"""Packing experts' weights in int8 once, for inference or under adapters."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from .. import checks
+from ..sharding.discovery import PACK, ExpertsAccessor, experts_in
+from .frozen_pack import Int8Pack
+
+
+def freeze(model: nn.Module, *, release: bool = False) -> None:
+    """Stops training the model's int8 experts, and packs their weights once for all later calls.
+
+    Args:
+        release: also frees the float weights, and sets their attributes to None. Backward,
+            `state_dict` and `thaw` then work from the int8 values.
+    """
+    checks.flag("release", release)
+    accessors = [
+        h for _, h in experts_in(model) if h.options.precision != "float" and not h.bypassed
+    ]
+    if not accessors:
+        raise ValueError(
+            "freeze found no int8 experts: it needs a MoELayer, or a transformers model with "
+            'experts_implementation="moe_layer"'
+        )
+    for accessor in accessors:
+        _check_packable(accessor)
+    if release:
+        _check_unshared(model, accessors)
+    for accessor in accessors:
+        if not hasattr(accessor.module, PACK):
+            accessor.module.add_module(PACK, Int8Pack(accessor))
+        getattr(accessor.module, PACK).freeze(accessor, release)
+
+
+def thaw(model: nn.Module) -> None:
+    """Undoes `freeze`. Weights that were released come back with their int8 rounding."""
+    for _, accessor in list(experts_in(model)):
+        if hasattr(accessor.module, PACK):
+            getattr(accessor.module, PACK).thaw(accessor)
+            delattr(accessor.module, PACK)
+
+
+@contextmanager
+def editing(accessor: ExpertsAccessor) -> Iterator[None]:
+    """Inside, the module has its float weights. A pack is renewed from them afterwards. They are
+    not released again, since int8 would round a small edit away."""
+    pack = getattr(accessor.module, PACK, None)
+    if pack is not None:
+        pack.end_release(accessor)
+    try:
+        yield
+    finally:
+        if pack is not None:
+            pack.renew(accessor)
+
+
+def _check_packable(accessor: ExpertsAccessor) -> None:
+    kind = type(accessor.module).__name__
+    if accessor.under_fsdp:
+        raise ValueError(
+            f"{kind} is under FSDP, which gathers its weights anew in each pass; "
+            "freeze with release=True before fully_shard"
+        )
+    for name in accessor.names:
+        if name not in accessor.module._parameters:
+            raise ValueError(
+                f"{kind}.{name} is computed by a parametrization, so it cannot be packed"
+            )
+        parameter = accessor.module._parameters[name]
+        if parameter is not None and parameter.is_meta:
+            raise ValueError(
+                f"{kind}.{name} is on the meta device; load the weights before freezing"
+            )
+
+
+def _check_unshared(model: nn.Module, accessors: list[ExpertsAccessor]) -> None:
+    uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    for accessor in accessors:
+        for name in accessor.names:
+            if uses[accessor.module._parameters[name]] > 1:
+                raise ValueError(f"{name} is tied to another module's, so it cannot be released")
