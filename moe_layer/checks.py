@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .kernels import Backend, Precision
-from .kernels.int8 import MAX_DEPTH
 from .torch_support import is_tracing, refuse_transforms, why_unreadable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -80,16 +79,6 @@ def divisible(num_experts: int, ranks: int) -> None:
         raise ValueError(
             f"num_experts must be divisible by the group's size, {ranks}; got {num_experts}"
         )
-
-
-def int8_depths(precision: Precision, forward: dict[str, int], backward: dict[str, int]) -> None:
-    """Of the axes that each pass sums over, by name."""
-    summed = {"float": {}, "int8": forward, "int8_full": forward | backward}[precision]
-    for name, depth in summed.items():
-        if depth > MAX_DEPTH:
-            raise ValueError(
-                f"{name} must be at most {MAX_DEPTH} to be summed in int8, got {depth}"
-            )
 
 
 def has_values(name: str, tensor: Tensor) -> None:

@@ -7,14 +7,19 @@ from . import checks
 from .comm.schedules import Strategy
 from .engine.options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
 from .functional.special_experts import ExpertCounts
-from .kernels import Activation, ActivationName, Backend, Precision
+from .kernels import ActivationName, Backend, Precision
 
 Score = Literal["softmax", "sigmoid"]
 
 
 @dataclass(frozen=True)
 class MoEConfig:
-    """Every field is described in docs/interface.md."""
+    """A layer of `num_experts` MLPs of width `expert_size`, of which each token visits `top_k`.
+
+    The keywords fall into four groups: what an expert computes, how the router chooses, how the
+    load is balanced, and how all this is executed. The last group changes results only by rounding,
+    and `moe` describes it. A value that makes no sense raises here.
+    """
 
     hidden_size: int
     expert_size: int
@@ -104,7 +109,7 @@ class MoEConfig:
         if self.bias_update_rate is not None:
             checks.number("bias_update_rate", self.bias_update_rate, zero_allowed=True)
         checked_activation(self.activation, self.clamp)
-        options_of(self).check()
+        options_of(self).checked()
 
 
 def expert_counts(config: MoEConfig) -> ExpertCounts:
@@ -134,13 +139,4 @@ def layer_settings(config: MoEConfig) -> dict[str, object]:
 
 
 def options_of(config: MoEConfig) -> Options:
-    return Options(
-        config.precision,
-        config.strategy,
-        config.backend,
-        Activation.named(config.activation, config.clamp),
-        config.rotate,
-        config.recompute,
-        config.workspace_bytes,
-        config.batch_invariant,
-    )
+    return Options(*[getattr(config, name) for name in Options._fields])

@@ -10,7 +10,7 @@ from .autograd import invariant
 from .comm.header import sharing_faults
 from .comm.transport import GroupTransport, publish_expert_group
 from .config import MoEConfig, layer_settings, options_of
-from .functional.experts import run_experts
+from .functional.experts import driver_for
 from .kernels import Activation, sum_dtype
 from .sharding.discovery import ExpertsAccessor
 from .sharding.guards import ExpertParallelModule, watch_ddp
@@ -70,7 +70,7 @@ class _FeedForward(nn.Module):
     def _accessor(self) -> ExpertsAccessor:
         raise NotImplementedError
 
-    def _run(
+    def forward(
         self,
         x: Tensor,
         expert_ids: Tensor,
@@ -80,20 +80,22 @@ class _FeedForward(nn.Module):
         accessor = self._accessor()
         if (y := accessor.infer(x, expert_ids, probs)) is not None:
             return y if shared is None else y + shared().to(y.dtype)
-        transport = accessor.transport
-        with sharing_faults(transport):
-            weights = accessor.weights()
-            self._check_whole(len(weights.down))
-        settings = layer_settings(self.config) if transport.size > 1 else None
-        return run_experts(
-            transport, accessor.options, x, expert_ids, probs, weights, shared, None, settings
-        )
+        with sharing_faults(accessor.transport):
+            shard = accessor.shard()
+            self._check_whole(len(shard.weights.down))
+        if shard.transport.size > 1:
+            shard = shard._replace(settings=layer_settings(self.config))
+        return driver_for(shard)(shard, x, expert_ids, probs, shared)
+
+    @property
+    def _activation(self) -> Activation:
+        return Activation.named(self.config.activation, self.config.clamp)
 
     def _check_whole(self, experts: int) -> None:
         """Raises if the weights are only a shard of this rank's experts."""
 
 
-class Experts(_FeedForward, ExpertParallelModule):
+class MoEExperts(_FeedForward, ExpertParallelModule):
     """This rank's routed experts: `gate_up_proj` [L, 2I, H] and `down_proj` [L, H, I]."""
 
     def __init__(
@@ -118,17 +120,8 @@ class Experts(_FeedForward, ExpertParallelModule):
             for expert in {expert for held in rows for expert in range(held.start, held.stop)}:
                 _fill_(seed + expert, linears, expert)
 
-    def forward(
-        self,
-        x: Tensor,
-        expert_ids: Tensor,
-        probs: Tensor,
-        shared: Callable[[], Tensor] | None = None,
-    ) -> Tensor:
-        return self._run(x, expert_ids, probs, shared)
-
     def _accessor(self) -> ExpertsAccessor:
-        return ExpertsAccessor(self, options_of(self.config), self._transport)
+        return ExpertsAccessor(self, options_of(self.config), self._activation, self._transport)
 
     def _check_whole(self, experts: int) -> None:
         if experts != (wanted := self.config.num_experts // self._transport.size):
@@ -160,7 +153,7 @@ class SharedExpert(_FeedForward):
             gate = [] if self.gate is None else [(local_shard(self.gate), None)]
             _fill_(draw_seed(self._transport.following(self.down_proj)), [*self._linears(), *gate])
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
         ids = (
             x.new_zeros(len(x), 1, dtype=torch.int64) if mask is None else mask[:, None].long() - 1
         )
@@ -172,11 +165,13 @@ class SharedExpert(_FeedForward):
             if self.config.batch_invariant:
                 logits = invariant.linear(logits, x, self.gate, None)
                 probs = invariant.scores(probs, logits, "sigmoid", False)
-        return self._run(x, ids, probs)
+        return super().forward(x, ids, probs)
 
     def _accessor(self) -> ExpertsAccessor:
         alone = GroupTransport(None, self._transport.name)
-        return ExpertsAccessor(self, options_of(self.config), alone, stacked=False)
+        return ExpertsAccessor(
+            self, options_of(self.config), self._activation, alone, stacked=False
+        )
 
 
 class ConstantExperts(nn.Module):

@@ -1,6 +1,5 @@
 """The Mixture-of-Experts layer."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,10 +11,8 @@ from . import checks
 from .comm.header import sharing_faults
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
-from .experts import ConstantExperts, Experts, SharedExpert
+from .experts import ConstantExperts, MoEExperts, SharedExpert
 from .router import Router
-
-_layers_built = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -50,12 +47,10 @@ class MoELayer(nn.Module):
         if dtype is not None and dtype not in checks.FLOATS:
             raise TypeError(f"dtype must be one of {checks.FLOATS}, got {dtype!r}")
         self.config = config
-        self._transport = transport = GroupTransport(
-            group, name or f"MoELayer {next(_layers_built)}"
-        )
+        self._transport = transport = GroupTransport.for_layer(group, "MoELayer", name)
         checks.divisible(config.num_experts, transport.size)
         self.router = Router(config, transport, device, dtype)
-        self.experts = Experts(config, transport, device, dtype)
+        self.experts = MoEExperts(config, transport, device, dtype)
         self.shared_expert = (
             SharedExpert(config, transport, device, dtype) if config.shared_expert_size else None
         )

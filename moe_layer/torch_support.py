@@ -231,6 +231,21 @@ def _saved_tensor_hooks() -> list[tuple[object, dict[str, Any]]]:
     ]
 
 
+# The backward pass that is running
+
+
+def will_execute(node: object) -> bool:
+    """Whether this pass needs a node's gradient: `autograd.grad` skips those that lead nowhere."""
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # as for a leaf whose gradient `autograd.grad` returns
+        return True
+
+
+def retains_graph() -> bool:
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
 # torch.distributed
 
 

@@ -13,15 +13,15 @@ LEVELS = [
     "__main__",
     "__init__",
     "integrations",
-    "training checkpoint freezing int8_pack reuse lora dense recognition",
-    "layer router experts config",
-    "holder counters replay wrappers pieces initialization",
-    "functional",
-    "autograd",
+    "training checkpoint",
+    "layer router experts config replay",
+    "functional transforms",
+    "autograd sharding",
+    "engine",
     "comm",
     "checks",
     "kernels",
-    "stamp torch_support",
+    "torch_support",
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts.split()}
 SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -41,7 +41,9 @@ def test_an_old_pickle_loads_runs_and_can_be_stored_again(name, tmp_path):
 
 
 def test_the_public_values_load_as_todays_classes():
-    kinds = [type(value) for value in torch.load(SAMPLES / "plain.pt", weights_only=False)["values"]]
+    kinds = [
+        type(value) for value in torch.load(SAMPLES / "plain.pt", weights_only=False)["values"]
+    ]
     stored = moe_layer.checkpoint.ExpertLayout, moe_layer.checkpoint.CheckpointError
     assert kinds[:5] == [
         *(moe_layer.LoadStatistics, moe_layer.MergeReport, *stored, moe_layer.RoutingReplay)

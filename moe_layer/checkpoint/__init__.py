@@ -3,6 +3,7 @@
 docs/checkpoints.md describes the format.
 """
 
+from . import old_names  # noqa: F401
 from .errors import CheckpointError
 from .layout import ExpertLayout
 from .save_load import load, read_extra, save

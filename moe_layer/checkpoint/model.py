@@ -9,7 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .. import checks
 from ..comm.transport import GroupTransport
-from ..experts import Experts
+from ..experts import MoEExperts
 from ..sharding.discovery import ADAPTER_SCALE, ADAPTERS, local
 from ..sharding.local_shard import LocalShard, is_dtensor, local_shard
 from .errors import CheckpointError
@@ -42,7 +42,7 @@ class ModelState:
             for name, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, DistributedDataParallel | DataParallel)
         }
-        self.experts = self.modules(Experts)
+        self.experts = self.modules(MoEExperts)
         self.megatron_layers = self._having("_expert_matrices")
         for name, layer in self.megatron_layers.items():
             if layer._transport.size > 1 or layer.config.tensor_model_parallel_size > 1:

@@ -1,8 +1,10 @@
 """Moving rows between the ranks of a group."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -50,6 +52,7 @@ class Transport(Protocol):
         """Starts sending consecutive runs of rows, one to each rank. `rows` is given away."""
 
 
+_layers_built: WeakKeyDictionary[object, Iterator[int]] = WeakKeyDictionary()
 _EXPERT_GROUP_KEY = "moe_layer/expert_group"
 
 
@@ -102,6 +105,17 @@ class GroupTransport:
         self.name = name
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
+
+    @staticmethod
+    def for_layer(
+        group: "dist.ProcessGroup | None", kind: str, name: str | None = None
+    ) -> "GroupTransport":
+        """For a layer that all ranks of the group build together. Layers are numbered within their
+        group, since a rank may also build some of its own."""
+        transport = GroupTransport(group, "")
+        number = next(_layers_built.setdefault(group or GroupTransport, itertools.count()))
+        transport.name = name or f"{kind} {number}"
+        return transport
 
     def __deepcopy__(self, memo: object) -> "GroupTransport":
         """A copy of a module talks to the same ranks."""

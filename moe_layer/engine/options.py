@@ -1,4 +1,4 @@
-"""How experts are to be run, as one value that modules and integrations share."""
+"""How the experts are to be run: the options that every entry point takes, and the precisions."""
 
 from typing import NamedTuple
 
@@ -7,28 +7,52 @@ import torch
 from .. import checks
 from ..comm.schedules import Strategy
 from ..kernels import Activation, ActivationName, Backend, Kernels, Precision, select
+from ..kernels.int8 import MAX_DEPTH
 
 DEFAULT_WORKSPACE_BYTES = 4 << 30
 
 
+class Int8Use(NamedTuple):
+    """Which products a precision runs in int8. All others run in floating point.
+
+    A dispatch carries its rows in the form that the next product takes: tokens as `forward` says,
+    and dy as `dgrad` says. Both combines are always in the tokens' dtype.
+    """
+
+    forward: bool
+    dgrad: bool
+    wgrad: bool
+
+
+PRECISIONS: dict[Precision, Int8Use] = {
+    "float": Int8Use(forward=False, dgrad=False, wgrad=False),
+    "int8": Int8Use(forward=True, dgrad=False, wgrad=False),
+    "int8_full": Int8Use(forward=True, dgrad=True, wgrad=True),
+}
+
+
 class Options(NamedTuple):
-    """Those of `moe`. Whoever takes them from a user calls `check`."""
+    """The keywords that `moe`, `MoEConfig`, `use_moe_layer` and `register_experts` share."""
 
     precision: Precision
     strategy: Strategy
     backend: Backend
-    activation: Activation
-    rotate: bool = True
-    recompute: bool = False
-    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
-    batch_invariant: bool = False
+    rotate: bool
+    recompute: bool
+    workspace_bytes: int
+    batch_invariant: bool
 
-    def check(self) -> None:
+    def checked(self) -> "Options":
         checks.matmul_options(self.precision, self.backend, self.rotate)
         checks.choice("strategy", self.strategy, Strategy)
         checks.flag("recompute", self.recompute)
         checks.integer("workspace_bytes", self.workspace_bytes)
         checks.batch_invariant(self.batch_invariant, self.precision)
+        return self
+
+    @property
+    def int8(self) -> Int8Use:
+        return PRECISIONS[self.precision]
 
     def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
         kernels = select(self.backend, device, dtype)
@@ -40,3 +64,13 @@ def checked_activation(name: ActivationName, clamp: float | None) -> Activation:
     if clamp is not None:
         checks.number("clamp", clamp)
     return Activation.named(name, clamp)
+
+
+def check_int8_depths(precision: Precision, forward: dict[str, int], dgrad: dict[str, int]) -> None:
+    """Refuses an axis too long for an int32 sum. The dicts name the axes that each sums over."""
+    int8 = PRECISIONS[precision]
+    for name, depth in ((forward if int8.forward else {}) | (dgrad if int8.dgrad else {})).items():
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"{name} must be at most {MAX_DEPTH} to be summed in int8, got {depth}"
+            )

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..kernels import PackedWeights, WeightList, Weights
+from ..comm.header import Settings
+from ..comm.transport import GroupTransport
+from ..kernels import Activation, PackedWeights, WeightList, Weights
+from .options import Options
 
 # Called in backward. It names the weights whose gradients are to be added straight into buffers of
 # the caller's. Autograd then gets placeholders for them, which the caller must discard.
@@ -79,3 +82,14 @@ class ExpertWeights(NamedTuple):
                 yield from (placeholder.detach() for _ in weight.tensors)
             else:
                 yield from gradients[name].unbind() if name in gradients else [None] * len(weight)
+
+
+class ExpertShard(NamedTuple):
+    """This rank's experts and how to run them: what every entry point hands to the engine."""
+
+    weights: ExpertWeights
+    activation: Activation
+    options: Options
+    transport: GroupTransport  # over the ranks that hold the other shards
+    settings: Settings | None = None  # the caller's own, on which all ranks must agree too
+    gradient_buffers: GradientBuffers | None = None

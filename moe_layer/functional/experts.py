@@ -7,13 +7,13 @@ from torch import Tensor
 from .. import checks
 from ..autograd import invariant, operators, split
 from ..autograd.moe import MoeOperator, forward_alone
-from ..comm.header import Settings, sharing_faults
+from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport
 from ..engine.compute_config import ComputeConfig
-from ..engine.options import DEFAULT_WORKSPACE_BYTES, Options, checked_activation
+from ..engine.options import DEFAULT_WORKSPACE_BYTES, Options, check_int8_depths, checked_activation
 from ..engine.plan import plan_call
-from ..engine.weights import ExpertWeights, GradientBuffers
+from ..engine.weights import ExpertShard, ExpertWeights
 from ..kernels import ActivationName, Backend, Precision, WeightList, shape_proxy, sum_dtype
 from ..torch_support import eager_only, is_tracing
 
@@ -67,41 +67,32 @@ def moe(
     """
     transport = GroupTransport(group, name).following(down, x)
     with sharing_faults(transport):
-        function = checked_activation(activation, clamp)
         options = Options(
-            precision,
-            strategy,
-            backend,
-            function,
-            rotate,
-            recompute,
-            workspace_bytes,
-            batch_invariant,
+            precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant
         )
-        options.check()
-    weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
-    return run_experts(transport, options, x, expert_ids, probs, weights, shared)
+        weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
+        shard = ExpertShard(
+            weights, checked_activation(activation, clamp), options.checked(), transport
+        )
+    return driver_for(shard)(shard, x, expert_ids, probs, shared)
 
 
-def run_experts(
-    transport: GroupTransport,
-    options: Options,
+def driver_for(shard: ExpertShard) -> Callable[..., Tensor]:
+    """`run_experts`, or what a tracer needs in its place."""
+    can_trace = shard.transport.size == 1 and shard.gradient_buffers is None
+    return _trace_experts if can_trace and is_tracing() else run_experts
+
+
+def _trace_experts(
+    shard: ExpertShard,
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    weights: ExpertWeights,
     shared: Callable[[], Tensor] | None = None,
-    buffers: GradientBuffers | None = None,
-    routing: Settings | None = None,
 ) -> Tensor:
-    """`moe`, for modules and integrations, whose weights may be separate, packed or adapted.
-    All ranks must also agree on `routing`, the settings of the caller's router."""
-    if transport.size > 1 or buffers is not None or not is_tracing():
-        return _run_eagerly(
-            transport, options, x, expert_ids, probs, weights, shared, buffers, routing
-        )
-    precision, strategy, backend, act, rotate, recompute, workspace_bytes, batch_invariant = options
-    x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
+    weights, act, options = shard[:3]
+    precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant = options
+    x, probs, sizes = _checked(shard, x, expert_ids, probs, shared)
     activation = act.curve, act.gated, act.clamp, act.offset
     compute = backend, strategy, workspace_bytes, *activation, precision, rotate, recompute
     y = operators.run_experts(x, expert_ids, probs, weights, *compute, batch_invariant)
@@ -109,20 +100,17 @@ def run_experts(
 
 
 @eager_only
-def _run_eagerly(
-    transport: GroupTransport,
-    options: Options,
+def run_experts(
+    shard: ExpertShard,
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    weights: ExpertWeights,
-    shared: Callable[[], Tensor] | None,
-    buffers: GradientBuffers | None,
-    routing: Settings | None,
+    shared: Callable[[], Tensor] | None = None,
 ) -> Tensor:
-    precision, strategy, _, activation, rotate, recompute, workspace_bytes, _ = options
+    weights, activation, options, transport, routing, buffers = shard
+    precision, strategy, _, rotate, recompute, workspace_bytes, _ = options
     with sharing_faults(transport.following(x)):
-        x, probs, sizes = _checked(options, x, expert_ids, probs, weights, shared)
+        x, probs, sizes = _checked(shard, x, expert_ids, probs, shared)
         dtype = x.dtype
         kernels = options.kernels(x.device, dtype)
         weights = weights.without_stale_packs(kernels.description)
@@ -175,15 +163,14 @@ def _shared_term(
 
 
 def _checked(
-    options: Options,
+    shard: ExpertShard,
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    weights: ExpertWeights,
     shared: Callable[[], Tensor] | None,
 ) -> tuple[Tensor, Tensor, dict[str, int]]:
     """x and probs in the dtypes to compute in, and the size of each axis."""
-    check, activation = checks.Tensors(), options.activation
+    check, (weights, activation, options) = checks.Tensors(), shard[:3]
     gate_up, down = shape_proxy(weights.gate_up), shape_proxy(weights.down)
     check("down", down, "local_experts hidden_size expert_size")
     z_axis = "2*expert_size" if activation.gated else "expert_size"
@@ -207,7 +194,7 @@ def _checked(
     check("expert_ids", expert_ids, "tokens top_k", checks.INTEGERS)
     check("probs", probs, "tokens top_k")
     depths = {axis: check.sizes[axis] for axis in ("hidden_size", "expert_size")}
-    checks.int8_depths(options.precision, depths, {z_axis: check.sizes[z_axis]})
+    check_int8_depths(options.precision, depths, {z_axis: check.sizes[z_axis]})
     if shared is not None and not callable(shared):
         raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
     biases = {"gate_up_bias": weights.gate_up_bias, "down_bias": weights.down_bias}

@@ -1,3 +1,5 @@
+"""grouped_matmul and merged_matmul."""
+
 from collections.abc import Sequence
 from typing import overload
 
@@ -9,6 +11,7 @@ from .. import checks
 from ..autograd import operators
 from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..autograd.permute import Permute, Unpermute
+from ..engine.options import check_int8_depths
 from ..kernels import Backend, Precision, Routes, select
 from ..torch_support import always_recomputed, eager_only, is_tracing
 
@@ -39,7 +42,7 @@ def grouped_matmul(
     )
     assert isinstance(tokens_per_expert, Tensor)
     _, outputs, inputs = weights.shape
-    checks.int8_depths(precision, {"the rows' width": inputs}, {"the result's width": outputs})
+    check_int8_depths(precision, {"the rows' width": inputs}, {"the result's width": outputs})
     dtype = checks.compute_dtype("rows", rows, weights=weights)
     offsets = F.pad(tokens_per_expert.to(rows.device).cumsum(0), (1, 0))
     if is_tracing():
@@ -119,7 +122,7 @@ def merged_matmul(
             f"got {weights if isinstance(weights, list | tuple) else type(weights).__name__}"
         )
     outputs = {f"the width of {name}": weight.shape[-1] for name, weight in named.items()}
-    checks.int8_depths(precision, {"x's width": x.shape[-1]}, outputs)
+    check_int8_depths(precision, {"x's width": x.shape[-1]}, outputs)
 
     dtype = checks.compute_dtype("x", x, **named)
     product = Product(select(backend, x.device, dtype), dtype, precision, rotate)

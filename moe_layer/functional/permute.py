@@ -1,3 +1,5 @@
+"""token_permute and token_unpermute."""
+
 import torch
 from torch import Tensor
 

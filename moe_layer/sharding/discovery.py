@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..engine.options import Options
-from ..engine.weights import ExpertWeights
+from ..engine.weights import ExpertShard, ExpertWeights
+from ..kernels import Activation
 from ..torch_support import always_recomputed, is_intercepted
 from .local_shard import is_dtensor
 
@@ -26,6 +27,7 @@ def local(tensor: Tensor) -> Tensor:
 class ExpertsAccessor(NamedTuple):
     module: Any
     options: Options
+    activation: Activation
     transport: GroupTransport  # over the ranks that share out the experts
     stacked: bool = True  # False for a single expert, whose tensors have no expert axis
     transposed: bool = False  # whether inputs come before outputs
@@ -55,6 +57,9 @@ class ExpertsAccessor(NamedTuple):
             scale = getattr(module, ADAPTER_SCALE)
             found += gate_up_a * scale, gate_up_b, down_a * scale, down_b
         return ExpertWeights(*found)
+
+    def shard(self) -> ExpertShard:
+        return ExpertShard(self.weights(), self.activation, self.options, self.transport)
 
     def infer(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
         """The experts' output, if a pack has a short way to it."""

@@ -124,7 +124,7 @@ class Int8Pack(nn.Module):
             return None
         kernels = select(accessor.options.backend, x.device, x.dtype)
         with suppress(TypeError, ValueError, BufferError):
-            return kernels.infer(x, expert_ids, probs, packs, accessor.options.activation)
+            return kernels.infer(x, expert_ids, probs, packs, accessor.activation)
         return None
 
     def _frozen_weights(self, accessor: ExpertsAccessor) -> list[Tensor]:
@@ -142,7 +142,7 @@ class Int8Pack(nn.Module):
             return False
         pack, options = self._packs[0], accessor.options
         kernels = options.kernels(pack.values.device, pack.dtype)
-        wanted = kernels.description, options.rotate, options.activation.gated
+        wanted = kernels.description, options.rotate, accessor.activation.gated
         return (pack.layout, pack.rotated, pack.gated) == wanted
 
     @eager_only
@@ -162,7 +162,7 @@ class Int8Pack(nn.Module):
             else:
                 kernels = options.kernels(weight.device, weight.dtype)
                 pack = kernels.pack(
-                    matrices, options.rotate, options.activation.gated and not index
+                    matrices, options.rotate, accessor.activation.gated and not index
                 )
             packs.append(pack if self._release else replace(pack, source=matrices))
         self._packs = packs

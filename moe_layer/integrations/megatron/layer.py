@@ -14,19 +14,15 @@ from torch import Tensor
 
 from ... import checks
 from ...comm.header import sharing_faults
-from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...engine.options import Options
+from ...engine.weights import ExpertShard
 from ...functional.experts import run_experts
-from ...kernels import Backend, Precision
+from ...kernels import Precision
 from . import gating, parameters, settings
 
-
-class Choices(NamedTuple):
-    precision: Precision | Callable[[int], Precision]
-    strategy: Strategy
-    backend: Backend
-    batch_invariant: bool
+# The options of the layer that has this number. Megatron counts from 1 over all pipeline stages.
+OptionsOfLayer = Callable[[int], Options]
 
 
 class Routing(NamedTuple):
@@ -39,9 +35,14 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
     the installed Megatron. All our work is in one stage, where its parts can overlap."""
 
     def __init__(
-        self, config: TransformerConfig, choices: Choices, pg_collection: Any = None, **stock: Any
+        self,
+        config: TransformerConfig,
+        options_of: OptionsOfLayer,
+        pg_collection: Any = None,
+        **stock: Any,
     ) -> None:
-        settings.refuse_unsupported(config, choices.batch_invariant)
+        batch_invariant = options_of(stock.get("layer_number") or 1).batch_invariant
+        settings.refuse_unsupported(config, batch_invariant)
         groups = pg_collection or get_default_pg_collection()
         with _without_optional_libraries(config):
             super().__init__(config, pg_collection=groups, **stock)
@@ -50,9 +51,9 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             raise ValueError("moe_layer needs a rank order with tp before ep")
         unlike_dense = groups.ep.size() > 1 or self._slices != groups.tp.size()
         parameters.take_over(self.experts, unlike_dense)
-        if choices.batch_invariant and not config.batch_invariant_mode:
+        if batch_invariant and not config.batch_invariant_mode:
             gating.make_invariant(self.router)
-        self._choices, self._transport = choices, GroupTransport(groups.tp_ep, "MoE layer")
+        self._options_of, self._transport = options_of, GroupTransport(groups.tp_ep, "MoE layer")
         self._choose_options(self.layer_number or 1)
 
     def set_layer_number(self, layer_number: int) -> None:
@@ -61,16 +62,12 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         self._choose_options(layer_number)
 
     def _choose_options(self, layer_number: int) -> None:
-        precision, strategy, backend, batch_invariant = self._choices
-        precision = precision(layer_number) if callable(precision) else precision
-        checks.choice(f"the precision of layer {layer_number}", precision, Precision)
+        options, name = self._options_of(layer_number), f"the precision of layer {layer_number}"
+        checks.choice(name, options.precision, Precision)
         if settings.keeps_full_precision(self.config, layer_number):
-            precision = "float"
-        checks.batch_invariant(batch_invariant, precision, f"the precision of layer {layer_number}")
-        activation = settings.activation_of(self.config)
-        self._options = Options(
-            precision, strategy, backend, activation, batch_invariant=batch_invariant
-        )
+            options = options._replace(precision="float")
+        checks.batch_invariant(options.batch_invariant, options.precision, name)
+        self._options, self._activation = options, settings.activation_of(self.config)
 
     def _expert_matrices(self) -> dict[str, Callable[[], list[Tensor]]]:
         """For `reuse_packed_weights`."""
@@ -117,7 +114,10 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             weights = parameters.read(self.experts)
         shared = partial(self._shared_output, hidden_states) if self.use_shared_expert else None
         buffers = partial(parameters.claim_main_grads, weights)
-        y = run_experts(self._transport, self._options, x, ids, probs, weights, shared, buffers)
+        shard = ExpertShard(
+            weights, self._activation, self._options, self._transport, None, buffers
+        )
+        y = run_experts(shard, x, ids, probs, shared)
         return y.view(hidden_states.shape), None
 
     def _shared_output(self, hidden_states: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ from megatron.core.transformer.transformer_layer import (
     get_transformer_layer_offset,
 )
 
-from ... import checks
 from ...comm.schedules import Strategy
+from ...engine.options import DEFAULT_WORKSPACE_BYTES, Options
 from ...kernels import Backend, Precision
-from .layer import Choices, MegatronMoELayer
+from .layer import MegatronMoELayer, OptionsOfLayer
 
 Spec = TypeVar("Spec")
 
@@ -33,35 +33,43 @@ def use_moe_layer(
     strategy: Strategy = "auto",
     backend: Backend = "auto",
     batch_invariant: bool = False,
+    rotate: bool = True,
+    recompute: bool = False,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
 ) -> Spec:
     """A copy of a block spec or a layer spec, with our layer in every MoE position.
 
-    `precision` may be a function of Megatron's layer number, which counts from 1 over all
-    pipeline stages. `batch_invariant` covers the routed experts and the router's logits.
+    The options are those of `moe`. `precision` may be a function of Megatron's layer number, which
+    counts from 1 over all pipeline stages. `batch_invariant` covers the routed experts and the
+    router's logits.
     """
-    if not callable(precision):
-        checks.choice("precision", precision, Precision)
-    checks.choice("strategy", strategy, Strategy)
-    checks.choice("backend", backend, Backend)
-    checks.batch_invariant(batch_invariant, precision)
+    fixed = "int8" if callable(precision) else precision  # each layer checks its own
+    options = Options(fixed, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant)
+    options_of = partial(_options_of_layer, options.checked(), precision)
     if not (isinstance(spec, ModuleSpec | partial) or hasattr(spec, "layer_specs")):
         raise TypeError(f"spec must be a block spec or a layer spec, got {type(spec).__name__}")
-    return _swapped(spec, Choices(precision, strategy, backend, batch_invariant))
+    return _swapped(spec, options_of)
 
 
-def _swapped(spec: Any, choices: Choices) -> Any:
+def _options_of_layer(
+    options: Options, precision: Precision | Callable[[int], Precision], layer_number: int
+) -> Options:
+    return options._replace(precision=precision(layer_number)) if callable(precision) else options
+
+
+def _swapped(spec: Any, options_of: OptionsOfLayer) -> Any:
     if isinstance(spec, list):
-        return [_swapped(item, choices) for item in spec]
+        return [_swapped(item, options_of) for item in spec]
     if isinstance(spec, partial) and _is_moe(spec.func):
-        return partial(_Builder, **spec.keywords | {"choices": choices})
+        return partial(_Builder, **spec.keywords | {"options_of": options_of})
     if not dataclasses.is_dataclass(spec) or isinstance(spec, type):
         return spec
     result: Any = copy.copy(spec)
     if isinstance(spec, ModuleSpec) and (_is_moe(spec.module) or spec.module is _LayerByFrequency):
         result.module = spec.module if spec.module is _LayerByFrequency else _Builder
-        result.params = spec.params | {"choices": choices}
+        result.params = spec.params | {"options_of": options_of}
     else:
-        vars(result).update({name: _swapped(part, choices) for name, part in vars(spec).items()})
+        vars(result).update({name: _swapped(part, options_of) for name, part in vars(spec).items()})
     return result
 
 
@@ -109,7 +117,11 @@ class _LayerByFrequency(TransformerLayer):  # type: ignore[misc]
     """`--spec` repeats one spec for all layers, so each decides for itself whether it is dense."""
 
     def __init__(
-        self, config: TransformerConfig, choices: Choices, layer_number: int = 1, **stock: Any
+        self,
+        config: TransformerConfig,
+        options_of: OptionsOfLayer,
+        layer_number: int = 1,
+        **stock: Any,
     ) -> None:
         for name in ("experimental_attention_variant", "heterogeneous_block_specs"):
             if getattr(config, name):
@@ -128,7 +140,9 @@ class _LayerByFrequency(TransformerLayer):  # type: ignore[misc]
             normalization=config.normalization,
             qk_l2_norm=config.qk_l2_norm,
         )
-        super().__init__(config, _swapped(specs[index].submodules, choices), layer_number, **stock)
+        super().__init__(
+            config, _swapped(specs[index].submodules, options_of), layer_number, **stock
+        )
 
 
 layer_spec = use_moe_layer(ModuleSpec(_LayerByFrequency))

@@ -11,7 +11,7 @@ from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...engine.options import DEFAULT_WORKSPACE_BYTES, Options
-from ...functional.experts import run_experts
+from ...functional.experts import driver_for
 from ...kernels import Activation, Backend, Precision, shape_proxy
 from ...sharding.discovery import ExpertsAccessor
 from ...transforms.activation_lookup import curve_of
@@ -40,10 +40,9 @@ def register_experts(
     if name not in _registered and name in ("", "eager", *ExpertsInterface()):
         raise ValueError(f"name must not be empty or another implementation's, got {name!r}")
     options = Options(
-        precision, strategy, backend, _UNFUSED, rotate, recompute, workspace_bytes, batch_invariant
+        precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant
     )
-    options.check()
-    _registered[name] = options
+    _registered[name] = options.checked()
     ExpertsInterface.register(name, forward)
 
 
@@ -64,7 +63,8 @@ def accessor_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Expe
     options = _registered.get(name, _registered["moe_layer"])
     return ExpertsAccessor(
         module,
-        options._replace(activation=_activation(module)),
+        options,
+        _activation(module),
         transport,
         transposed=isinstance(module, Llama4TextExperts) or module.is_transposed,
         names=("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
@@ -89,7 +89,7 @@ def forward(
 ) -> Tensor:
     """transformers marks a slot whose expert is on another rank with an id past the last."""
     accessor = accessor_of_experts(module)
-    if accessor.options.activation is not _UNFUSED:
+    if accessor.activation is not _UNFUSED:
         y = accessor.infer(hidden_states, top_k_index, top_k_weights)
         if y is not None:
             return y
@@ -99,18 +99,17 @@ def forward(
 
 def run(accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor:
     """Ids count all the experts of the accessor's group."""
-    is_unfused = accessor.options.activation.curve == _UNFUSED.curve
+    is_unfused = accessor.activation.curve == _UNFUSED.curve
     with sharing_faults(accessor.transport):
         if is_unfused and accessor.options.batch_invariant:
             raise ValueError(
                 f"batch_invariant cannot hold for {type(accessor.module).__name__}, whose own code "
                 "computes the activation or a norm in torch"
             )
-        weights = accessor.weights()
+        shard = accessor.shard()
         # As in transformers' own implementations, the weights' dtype decides unless autocast does.
         autocast = torch.is_autocast_enabled(x.device.type)
-        rows = x if autocast else x.to(shape_proxy(weights.down).dtype)
+        rows = x if autocast else x.to(shape_proxy(shard.weights.down).dtype)
     if is_unfused:
-        return run_unfused(accessor, rows, expert_ids, probs, weights).to(x.dtype)
-    y = run_experts(accessor.transport, accessor.options, rows, expert_ids, probs, weights)
-    return y.to(x.dtype)
+        return run_unfused(accessor, rows, expert_ids, probs, shard.weights).to(x.dtype)
+    return driver_for(shard)(shard, rows, expert_ids, probs).to(x.dtype)
