@@ -50,7 +50,7 @@ test-megatron-newest:
 	test -d $(NEWEST) || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet $(TORCH)
 	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
-	$(NEWEST)/bin/pytest tests/test_megatron_*.py $(TEST_ARGS)
+	$(NEWEST)/bin/pytest $$(find tests -name 'test_megatron_*.py') $(TEST_ARGS)
 
 # These two check the CPU kernels without Python. Each emulated CPU must find just the sets named.
 test-arm:
@@ -72,10 +72,10 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
 
 npu-check:
-	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real tests/test_ascend_*.py $(TEST_ARGS)
+	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real $$(find tests -name 'test_ascend_*.py') $(TEST_ARGS)
 	$(PYTHON) -m pytest --backend ascend --device npu $(TEST_ARGS) \
-	  $(patsubst %,tests/test_%.py,kernels moe int8_full grouped_matmul permute layer router lora freezing) \
-	  tests/test_reuse.py tests/test_batch_invariant.py
+	  tests/test_kernels/test_kernels.py tests/test_functional/test_moe.py tests/test_engine/test_int8_full.py tests/test_functional/test_grouped_matmul.py tests/test_functional/test_permute.py tests/test_modules/test_layer.py tests/test_modules/test_router.py tests/test_transforms/test_lora.py tests/test_transforms/test_freezing.py \
+	  tests/test_transforms/test_reuse.py tests/test_engine/test_batch_invariant.py
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .
@@ -88,12 +88,12 @@ SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) 
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized
 
 fuzz: build/sanitized.installed
-	$(SANITIZED_PYTEST) tests/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
+	$(SANITIZED_PYTEST) tests/test_functional/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
 
 sanitize: build/sanitized.installed
 	$(SANITIZED_PYTEST) $(TEST_ARGS) \
-	  tests/test_kernels.py tests/test_moe.py tests/test_grouped_matmul.py tests/test_permute.py \
-	  tests/test_int8_full.py tests/test_amx.py tests/test_freezing.py tests/test_lora.py tests/test_merged.py \
+	  tests/test_kernels/test_kernels.py tests/test_functional/test_moe.py tests/test_functional/test_grouped_matmul.py tests/test_functional/test_permute.py \
+	  tests/test_engine/test_int8_full.py tests/test_kernels/cpu/test_amx.py tests/test_transforms/test_freezing.py tests/test_transforms/test_lora.py tests/test_transforms/test_merged.py \
 	  -k "not (triton or strategy or wrappers)"
 
 bench: .venv/all.installed

@@ -18,7 +18,7 @@ from typing import Any
 
 _ROOT = Path(__file__).parents[1]
 _NO_TESTS = 5  # pytest's status for a shard that got none
-_TWO_RANKS = "tests/test_triton_ranks.py"
+_TWO_RANKS = "tests/test_kernels/triton/test_triton_ranks.py"
 
 
 def _verdict(statuses: list[int]) -> str:

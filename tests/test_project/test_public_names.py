@@ -70,7 +70,8 @@ def describe():
 
 
 def test_names_and_signatures_are_the_pinned_ones():
-    assert list(describe()) == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+    pinned = Path(__file__).parents[1] / "public_names.txt"
+    assert list(describe()) == pinned.read_text().splitlines()
 
 
 def test_the_manual_gives_every_public_name_and_every_setting():

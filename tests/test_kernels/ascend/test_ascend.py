@@ -25,7 +25,7 @@ LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
     ],
 )
 def test_on_the_emulation(names, at_least):
-    files = [f"tests/test_{name}.py" for name in names.split()]
+    files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
     options = "-q", "-p", "support.npu.plugin", "-p", "no:cacheprovider"
     summary = run(*PYTHON, "-m", "pytest", *options, *files, PYTHONPATH=str(ROOT / "tests")).stdout
     assert int(re.search(r"(\d+) passed", summary)[1]) >= at_least

@@ -32,7 +32,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from moe_layer import MoEConfig, MoELayer, add_lora, checkpoint, comm, training
 from moe_layer.checkpoint import CheckpointError, files, reading
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = Path(__file__).parents[1] / "samples"
 MANIFEST = "moe_checkpoint.json"
 BALANCED = {"bias_update_rate": 0.01}
 

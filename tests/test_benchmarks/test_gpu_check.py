@@ -45,7 +45,7 @@ def collected(missing):
 )
 @pytest.mark.slow
 def test_the_shared_tests_are_collected(missing):
-    files = set(re.findall(r"^tests/(\w+)\.py::", collected(missing), re.M))
+    files = set(re.findall(r"^tests/[\w/]+/(\w+)\.py::", collected(missing), re.M))
     assert files >= {"test_merged", "test_moe", "test_triton", "test_triton_ranks"}
 
 

@@ -1,0 +1,1 @@
+"""Autograd's functions and operators, under the compiler and PyTorch's other tools."""

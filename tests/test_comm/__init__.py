@@ -1,0 +1,1 @@
+"""Exchanges between ranks, their schedules and faults, and launching."""

@@ -1,0 +1,1 @@
+"""Precisions, batch invariance and the cost model."""

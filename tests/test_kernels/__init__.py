@@ -1,0 +1,1 @@
+"""The kernel protocol, on every back end."""

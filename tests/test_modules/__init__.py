@@ -1,0 +1,1 @@
+"""The nn.Modules: the layer, the router, the experts and replay."""

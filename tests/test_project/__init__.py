@@ -1,0 +1,1 @@
+"""The project as a whole: its imports, public names, packaging and manual."""

@@ -1,0 +1,1 @@
+"""Who holds which experts, and what wrappers make of them."""

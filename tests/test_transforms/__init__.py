@@ -1,0 +1,1 @@
+"""What is done to a whole model: freezing, adapters, reuse and merging."""
