@@ -32,10 +32,12 @@ class _Counted:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
-    def _run(self, name: str, offsets: Sequence[Tensor], weights: Weights, *arguments: Any) -> Any:
+    def _run(
+        self, name: str, offsets: Sequence[Tensor], weights: Weights, *arguments: Any, **named: Any
+    ) -> Any:
         report_product(sum(int(each[-1]) for each in offsets), weights.shape)
         with without_flop_counting():
-            return getattr(self._kernels, name)(*arguments)
+            return getattr(self._kernels, name)(*arguments, **named)
 
     def matmul(self, rows: Any, weights: Weights, offsets: Tensor, *rest: Any) -> Any:
         return self._run("matmul", [offsets], weights, rows, weights, offsets, *rest)
@@ -43,8 +45,11 @@ class _Counted:
     def matmul_sum(self, rows: Any, weights: Weights, routes: Routes, *rest: Any) -> Any:
         return self._run("matmul_sum", [routes.offsets], weights, rows, weights, routes, *rest)
 
-    def gate_up(self, x: Any, weights: Weights, bias: Any, routes: Routes, *rest: Any) -> Any:
-        return self._run("gate_up", [routes.offsets], weights, x, weights, bias, routes, *rest)
+    def gate_up(
+        self, x: Any, weights: Weights, bias: Any, routes: Routes, *rest: Any, **named: Any
+    ) -> Any:
+        arguments = x, weights, bias, routes, *rest
+        return self._run("gate_up", [routes.offsets], weights, *arguments, **named)
 
     def down_backward(self, dy: Any, weights: Weights, routes: Routes, *rest: Any) -> Any:
         return self._run("down_backward", [routes.offsets], weights, dy, weights, routes, *rest)

@@ -89,8 +89,14 @@ class Kernels(Protocol):
         activation: Activation,
         z_dtype: torch.dtype | None,
         term_RZ: Tensor | None = None,
+        z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
-        """prob * activation(z) [R, I], int8 if x is; and z = x W^T + bias + term, given a dtype."""
+        """The first grouped GEMM, z = x[token] W^T + bias + term, and the activation after it.
+
+        Returns prob * activation(z) [R, I], in int8 if x is, and z [R, Z] in `z_dtype`, or None if
+        that is None. `z_out` is a contiguous [R, Z] buffer of `z_dtype` that receives z and is
+        returned in its place.
+        """
 
     def down_backward(
         self,

@@ -72,6 +72,13 @@ def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | Non
     return torch.cat([_multiply(rows, span, weights, expert) for expert, span in spans])
 
 
+def saved_z(z: Tensor, z_dtype: torch.dtype | None, z_out: Tensor | None) -> Tensor | None:
+    """`gate_up`'s second result, for back ends that compute z in a tensor of their own."""
+    if z_dtype is None:
+        return None
+    return z.to(z_dtype) if z_out is None else z_out.copy_(z)
+
+
 class ReferenceKernels(Kernels):
     description = "reference"
     supports_padded_rows = False
@@ -135,6 +142,7 @@ class ReferenceKernels(Kernels):
         activation: Activation,
         z_dtype: torch.dtype | None,
         term_RZ: Tensor | None = None,
+        z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z = _grouped(x_TH, weights_LZH, routes.offsets, routes.tokens)
         if bias_LZ is not None:
@@ -142,7 +150,7 @@ class ReferenceKernels(Kernels):
         if term_RZ is not None:
             z += term_RZ
         hidden = activation(z) * probs_R[:, None]
-        kept = None if z_dtype is None else z.to(z_dtype)
+        kept = saved_z(z, z_dtype, z_out)
         if isinstance(x_TH, Int8Rows):
             return self.quantize(hidden, x_TH.rotated), kept
         return hidden, kept

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.native import CpuKernels
 from support.oracle import FP32_LIMIT, Problem, assert_same_bits, assert_within, error
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_layer.kernels import (
     Activation,
@@ -13,6 +14,7 @@ from moe_layer.kernels import (
     OuterProduct,
     Routes,
     WeightList,
+    flops,
     int8,
     routing,
     select,
@@ -319,6 +321,29 @@ def test_transposed_gated_weights_give_the_same_bits(isa, width, depth, quantize
         kernels.gate_up(rows, w, *rest)[1] for w in (weights.mT.contiguous().mT, weights)
     )
     assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("start", [16, 3], ids=["aligned", "unaligned"])
+def test_gate_up_writes_z_into_a_given_buffer_and_nowhere_else(backend, quantized, dtype, start):
+    kernels, routes = kernels_of(backend), Routes.sort(torch.randint(3, (19, 2)), 3)
+    x, weights = torch.randn(19, 32).to(dtype), torch.randn(3, 48, 32).to(dtype)
+    rows = kernels.quantize(x, True) if quantized else x
+    arguments = rows, weights, None, routes, torch.rand(38), Activation("silu", True), dtype
+    wanted_hidden, wanted_z = kernels.gate_up(*arguments)
+
+    memory, end = torch.full((2000,), 7, dtype=dtype), start + wanted_z.numel()
+    z_out = memory[start:end].view(wanted_z.shape)
+    with FlopCounterMode(display=False) as counter:
+        hidden, z = flops.counted(kernels).gate_up(*arguments, z_out=z_out)
+    assert counter.get_total_flops() == 2 * 38 * 48 * 32
+    assert z is z_out
+    assert torch.equal(z, wanted_z)
+    assert (torch.cat([memory[:start], memory[end:]]) == 7).all()
+    if quantized:
+        hidden, wanted_hidden = (kernels.dequantize(h, dtype) for h in (hidden, wanted_hidden))
+    assert torch.equal(hidden, wanted_hidden)
 
 
 @pytest.mark.parametrize("clamp", [None, 0.7])

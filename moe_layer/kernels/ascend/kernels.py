@@ -14,7 +14,7 @@ from ..activation import Activation
 from ..int8 import Int8Rows
 from ..matrices import PackedWeights, Stack, Weights, shape_proxy, store_sums
 from ..protocol import Kernels, OuterProduct, Rows
-from ..reference import ReferenceKernels
+from ..reference import ReferenceKernels, saved_z
 from ..routes import Routes
 from . import grouped, permutation, quantization, runtime
 
@@ -132,13 +132,14 @@ class AscendKernels(Kernels):
         activation: Activation,
         z_dtype: torch.dtype | None,
         term_RZ: Tensor | None = None,
+        z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z = self._project(x_TH, weights_LZH, routes)
         if bias_LZ is not None:
             z += grouped.per_row(bias_LZ, routes.offsets, len(z))
         if term_RZ is not None:
             z += term_RZ
-        hidden, kept = _activated(activation, z), None if z_dtype is None else z.to(z_dtype)
+        hidden, kept = _activated(activation, z), saved_z(z, z_dtype, z_out)
         if isinstance(x_TH, Tensor):
             return hidden.mul_(probs_R[:, None]), kept
         # A route's weight only changes its scale, which saves a pass over the rows.

@@ -160,6 +160,7 @@ class CpuKernels(Kernels):
         activation: Activation,
         z_dtype: torch.dtype | None,
         term_RZ: Tensor | None = None,
+        z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z_width = weights_LZH.shape[1]
         width = z_width // activation.projections
@@ -168,7 +169,9 @@ class CpuKernels(Kernels):
             hidden = _empty_int8(len(routes), width, x_TH.rotated)
         else:
             hidden = self._empty_operand(len(routes), width, x_TH)
-        z = None if z_dtype is None else _empty(len(routes), z_width, dtype=z_dtype)
+        z = None
+        if z_dtype is not None:
+            z = _empty(len(routes), z_width, dtype=z_dtype) if z_out is None else z_out
         call(
             self._native.gate_up,
             as_rows(x_TH),

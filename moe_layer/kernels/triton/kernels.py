@@ -188,6 +188,7 @@ class TritonKernels(Kernels):
         activation: Activation,
         z_dtype: torch.dtype | None,
         term_RZ: Tensor | None = None,
+        z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         parts, z_width = activation.projections, weights_LZH.shape[1]
         dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
@@ -198,12 +199,19 @@ class TritonKernels(Kernels):
             "gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts, widest
         )
         hidden = self._empty(len(routes), z_width // parts, dtype=dtype)
-        z = None if z_dtype is None else self._empty(len(routes), z_width, dtype=z_dtype)
+        if z_dtype is None:
+            z = None
+        elif z_out is not None and z_out.data_ptr() % tiles.ALIGNMENT == 0:
+            z = z_out
+        else:  # An unaligned pointer would compile a second kernel, with scalar stores.
+            z = self._empty(len(routes), z_width, dtype=z_dtype)
         self._launch(
             products.gate_up, product.grid, *product.arguments,
             dense_or_none(bias_LZ), dense_or_none(term_RZ), dense(probs_R), hidden, z,
             hidden.shape[1], **_activation(activation), **product.options,
         )  # fmt: skip
+        if z is not None and z_out is not None and z is not z_out:
+            z = z_out.copy_(z)
         # A row's scale depends on all of its columns, which no one tile has.
         return self.quantize(hidden, x_TH.rotated) if isinstance(x_TH, Int8Rows) else hidden, z
 
