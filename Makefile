@@ -50,7 +50,7 @@ test-megatron-newest:
 	test -d $(NEWEST) || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet $(TORCH)
 	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
-	$(NEWEST)/bin/pytest $$(find tests -name 'test_megatron_*.py') $(TEST_ARGS)
+	$(NEWEST)/bin/pytest --suite megatron $(TEST_ARGS)
 
 # These two check the CPU kernels without Python. Each emulated CPU must find just the sets named.
 test-arm:
@@ -72,10 +72,8 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
 
 npu-check:
-	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real $$(find tests -name 'test_ascend_*.py') $(TEST_ARGS)
-	$(PYTHON) -m pytest --backend ascend --device npu $(TEST_ARGS) \
-	  tests/test_kernels/test_kernels.py tests/test_functional/test_moe.py tests/test_engine/test_int8_full.py tests/test_functional/test_grouped_matmul.py tests/test_functional/test_permute.py tests/test_modules/test_layer.py tests/test_modules/test_router.py tests/test_transforms/test_lora.py tests/test_transforms/test_freezing.py \
-	  tests/test_transforms/test_reuse.py tests/test_engine/test_batch_invariant.py
+	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real --suite ascend $(TEST_ARGS)
+	$(PYTHON) -m pytest --backend ascend --device npu --suite npu $(TEST_ARGS)
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .
@@ -88,13 +86,10 @@ SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) 
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized
 
 fuzz: build/sanitized.installed
-	$(SANITIZED_PYTEST) tests/test_functional/test_fuzz.py --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
+	$(SANITIZED_PYTEST) --suite fuzz --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
 
 sanitize: build/sanitized.installed
-	$(SANITIZED_PYTEST) $(TEST_ARGS) \
-	  tests/test_kernels/test_kernels.py tests/test_functional/test_moe.py tests/test_functional/test_grouped_matmul.py tests/test_functional/test_permute.py \
-	  tests/test_engine/test_int8_full.py tests/test_kernels/cpu/test_amx.py tests/test_transforms/test_freezing.py tests/test_transforms/test_lora.py tests/test_transforms/test_merged.py \
-	  -k "not (triton or strategy or wrappers)"
+	$(SANITIZED_PYTEST) --suite sanitize $(TEST_ARGS)
 
 bench: .venv/all.installed
 	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.speed $(BENCH_ARGS)

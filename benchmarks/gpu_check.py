@@ -18,7 +18,6 @@ from typing import Any
 
 _ROOT = Path(__file__).parents[1]
 _NO_TESTS = 5  # pytest's status for a shard that got none
-_TWO_RANKS = "tests/test_kernels/triton/test_triton_ranks.py"
 
 
 def _verdict(statuses: list[int]) -> str:
@@ -49,16 +48,16 @@ def main() -> None:
         """The report is held until it is whole, since other processes print too."""
         options = "-q", "--tb=short", "--continue-on-collection-errors", "--backend", "triton"
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        done = run("pytest", *which, *options, "-k", arguments.k, **streams)
+        done = run("pytest", "tests", *which, *options, "-k", arguments.k, **streams)
         print(done.stdout.decode(errors="replace"), end="", flush=True)
         return done.returncode
 
     started, count = time.monotonic(), arguments.processes
     # Alone on the GPU, and straight to our output, so that a time limit loses no finished figure.
     benchmark = run("benchmarks.gpu", *for_benchmark).returncode
-    shards = [("tests", "--ignore", _TWO_RANKS, "--shard", f"{i}/{count}") for i in range(count)]
+    shards = [("-m", "not gpu_ranks", "--shard", f"{i}/{count}") for i in range(count)]
     with ThreadPoolExecutor(count + 1) as pool:
-        two_ranks, *tests = pool.map(test, [(_TWO_RANKS,), *shards])
+        two_ranks, *tests = pool.map(test, [("-m", "gpu_ranks"), *shards])
     statuses = {"benchmark": [benchmark], "tests": tests, "two ranks": [two_ranks]}
     summary = ", ".join(f"{name} {_verdict(each)}" for name, each in statuses.items())
     print(f"\n{summary}, in {time.monotonic() - started:.0f} s")

@@ -1,8 +1,11 @@
-"""`--backend NAME [--device DEVICE]` runs only the tests that all back ends share, on that one."""
+"""Options and fixtures of all tests.
+
+`--backend NAME [--device DEVICE]` runs only the tests that all back ends share, on that one.
+`--suite MARKER` runs only the tests with that marker. pyproject.toml lists the markers.
+"""
 
 import importlib
 import os
-import re
 import zlib
 from collections import defaultdict
 from typing import get_args
@@ -14,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from moe_layer.kernels.backends import ISA_VARIABLE, Backend, why_no_cpu_kernels, why_not
 
 pytest.register_assert_rewrite("support")
+selection = importlib.import_module("support.selection")  # only now, so that `support` is rewritten
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -33,6 +37,9 @@ def instruction_sets():
 def pytest_addoption(parser):
     parser.addoption("--backend", help="run only the shared tests, and only on this back end")
     parser.addoption("--device", default="cpu", help="with --backend: where tensors are made")
+    parser.addoption(
+        "--suite", default="", help="A,B: run only the tests with one of these markers"
+    )
     parser.addoption("--shard", default="0/1", help="I/N: run one of N disjoint parts of the tests")
     parser.addoption("--fuzz-seconds", type=float, help="fuzz with new cases for so long")
 
@@ -49,12 +56,22 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backend {backend} cannot run: {obstacle}")
     if not backend and why_no_cpu_kernels():
         raise pytest.UsageError(f"{why_no_cpu_kernels()}, or choose another --backend")
+    markers = {line.partition(":")[0] for line in config.getini("markers")}
+    if unknown := selection.suites(config) - markers:
+        raise pytest.UsageError(f"--suite: there is no marker {min(unknown)!r}")
 
 
-def pytest_ignore_collect(collection_path, config):
-    """Files without a shared test may import packages that a device's machine lacks."""
-    if config.getoption("backend") and collection_path.match("test_*.py"):
-        return not re.search(r"def test_\w+\([^)]*\bbackend\b", collection_path.read_text()) or None
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("backend") or selection.suites(parent.config):
+        return selection.ModuleWithoutExtras.from_parent(parent, path=module_path)
+    return None
+
+
+def pytest_report_collectionfinish(config):
+    left_out = config.stash.get(selection.LEFT_OUT, [])
+    return (
+        [f"left out, since they import optional packages: {' '.join(left_out)}"] if left_out else []
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -76,22 +93,33 @@ def left_to_the_full_run(items):
     cases runs every fifth of them there."""
     cases = defaultdict(list)
     for item in items:
-        if backend_of(item) == "triton" and not item.path.match("test_triton*"):
+        if backend_of(item) == "triton" and not item.get_closest_marker("triton"):
             cases[item.function].append(item)
     long = (each for each in cases.values() if len(each) >= 10)
     return {item for each in long for index, item in enumerate(each) if index % 5}
+
+
+def is_in_suite(item, suite):
+    if suite == "sanitize" and (
+        backend_of(item) == "triton" or item.get_closest_marker("not_sanitized")
+    ):
+        return False
+    return item.get_closest_marker(suite) is not None
 
 
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("backend")
     shard, shards = map(int, config.getoption("shard").split("/"))
     cases = instruction_sets() if chosen == "cpu" else [chosen]
+    suites = selection.suites(config)
     left_out = left_to_the_full_run(items)
     for item in items:
         if backend_of(item) == "triton" and item.get_closest_marker("slow_in_triton"):
             item.add_marker("slow")
 
     def is_wanted(item):
+        if suites and not any(is_in_suite(item, suite) for suite in suites):
+            return False
         fits = backend_of(item) in cases if chosen else item not in left_out
         return fits and zlib.crc32(item.nodeid.encode()) % shards == shard
 

@@ -49,6 +49,14 @@ def test_the_shared_tests_are_collected(missing):
     assert files >= {"test_merged", "test_moe", "test_triton", "test_triton_ranks"}
 
 
+@pytest.mark.slow
+def test_no_shared_test_is_lost_to_an_optional_import_at_the_top_of_its_file():
+    everything = run(*PYTHON, "-m", "pytest", "--collect-only", "-q").stdout
+    on_triton = set(re.findall(r"^\S+::\w+(?=\[(?:.*-)?triton[-\]])", everything, re.M))
+    assert len(on_triton) > 50
+    assert on_triton <= set(re.findall(r"^\S+::\w+", collected(OPTIONAL), re.M))
+
+
 def test_the_grouped_mm_peer_is_right_and_scatters_no_rows():
     layer, (x, dy) = MoELayer(small_config()), torch.randn(2, 20, 16)
     wanted = loop_layer_results(layer, x, dy)

@@ -27,7 +27,7 @@ from moe_layer.functional import moe
 from moe_layer.kernels.ascend import runtime
 
 __test__ = target.is_ready()
-pytestmark = target.needs(npus=2)
+pytestmark = [pytest.mark.ascend, target.needs(npus=2)]
 DISPATCH, COMBINE = "moe_distribute_dispatch_v2", "moe_distribute_combine_v2"
 LIMITS = {"float": 2**-7, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
 HIDDEN = 1024  # the least that every chip takes

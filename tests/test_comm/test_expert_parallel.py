@@ -27,6 +27,7 @@ from moe_layer.comm.transport import GroupTransport, Handle
 from moe_layer.engine import cost
 from moe_layer.functional import moe
 
+pytestmark = pytest.mark.emulated_npu_ranks
 # With room for a few rows only, `fused` needs many waves.
 SCHEDULES = [{"strategy": name} for name in STRATEGIES] + [
     {"strategy": "fused", "workspace_bytes": 20_000}
@@ -53,6 +54,7 @@ def test_every_strategy_matches_the_loop(size):
         check(problem, counts, precision="float", backend=backend, recompute=recompute)
 
 
+@pytest.mark.not_on_npu("it needs four ranks")
 @on_ranks(4)
 def test_the_collective_that_other_libraries_use_matches_the_loop():
     pairwise.start = transport._start_collective
@@ -97,6 +99,7 @@ def test_idle_ranks_join_in_and_get_zero_gradients():
         assert dist.get_rank() == 0 or not (got["gate_up"].any() or got["down"].any())
 
 
+@pytest.mark.not_on_npu("it needs three ranks, and fp64 runs on the reference")
 @on_ranks(3)
 def test_random_shapes_and_routings_match_the_loop():
     for seed in range(20):
@@ -212,6 +215,7 @@ def test_delays_change_no_bit_with_layers_and_micro_batches_in_flight(size):
         assert_same_bits(run(schedule), first)
 
 
+@pytest.mark.not_on_npu("dispatch_v2 sends a row per route, and past the test's tap")
 @on_ranks(2)
 def test_the_fine_shape_sends_at_most_seven_and_a_half_bytes_per_hidden_value():
     # The experts' width does not reach the wire.
@@ -222,6 +226,7 @@ def test_the_fine_shape_sends_at_most_seven_and_a_half_bytes_per_hidden_value():
         assert 6.9 < sum(tap.sent) / 1024 / 1024 <= 7.5
 
 
+@pytest.mark.not_on_npu("it needs four ranks, and would measure the emulation's memory")
 @on_ranks(4)
 def test_fused_bounds_memory_when_all_tokens_choose_one_rank():
     problem = Problem.make(4096, 64, 96, experts=8)
@@ -260,6 +265,7 @@ def test_recompute_keeps_nothing_wide_per_route():
         assert kept(strategy=strategy) - lean == routes_here * 2 * 512 * 2
 
 
+@pytest.mark.not_on_npu("it would measure the emulation's memory")
 @pytest.mark.slow
 @on_ranks(2)
 def test_two_thousand_steps_of_random_routing_leave_memory_flat():

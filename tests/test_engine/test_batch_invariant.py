@@ -28,6 +28,7 @@ from moe_layer.engine.cost import cost_inputs
 from moe_layer.functional import moe
 from moe_layer.kernels import Activation, invariant
 
+pytestmark = pytest.mark.npu
 ON = {"batch_invariant": True}
 SIZES = {"hidden_size": 40, "expert_size": 21, "num_experts": 8, "top_k": 3, "precision": "int8"}
 EVERYTHING = {

@@ -23,6 +23,7 @@ from moe_layer import MoELayer
 from moe_layer.functional import grouped_matmul, merged_matmul, moe
 from moe_layer.kernels import OuterProduct, int8, select
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu]
 FULL = {"precision": "int8_full"}
 
 
@@ -154,6 +155,7 @@ def test_an_axis_that_only_backward_sums_may_be_too_long():
         grouped_matmul(leaves["x"], leaves["gate_up"], [1], **FULL)
 
 
+@pytest.mark.not_sanitized
 @on_ranks(2, 4)
 def test_every_strategy_stays_near_the_loop(size):
     counts = [64, 37, 0, 50][:size]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.commands import PYTHON, run, torchrun
 
+pytestmark = pytest.mark.megatron
 EXAMPLE = "examples/train_megatron.py"
 
 

@@ -17,6 +17,7 @@ from moe_layer import functional as ops
 from moe_layer.kernels.backends import ISA_VARIABLE
 from moe_layer.kernels.cpu.kernels import instruction_sets
 
+pytestmark = pytest.mark.fuzz
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 EDGES = 1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 127, 128, 129, 257
 

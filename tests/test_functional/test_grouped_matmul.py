@@ -4,6 +4,8 @@ from support.oracle import FP32_LIMIT, INT8_LIMIT, assert_same_bits, assert_with
 
 from moe_layer.functional import grouped_matmul
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu]
+
 
 def loop(rows, weights, counts):
     parts = [part @ matrix.T for part, matrix in zip(rows.split(counts), weights, strict=True)]

@@ -21,6 +21,7 @@ from support.oracle import (
 from benchmarks.measure import kept_bytes
 from moe_layer.functional import moe
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu]
 PRECISIONS = ["float", "int8", "int8_full"]
 LIMITS = {"float": FP32_LIMIT, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
 

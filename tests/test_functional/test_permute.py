@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from moe_layer.functional import token_permute, token_unpermute
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu]
 X = torch.tensor([[1.0], [2.0], [3.0]])
 IDS = torch.tensor([[2, 0], [1, 2], [0, 1]])
 PROBS = torch.tensor([[0.75, 0.25], [0.5, 0.5], [0.1, 0.9]])

@@ -21,6 +21,7 @@ from moe_layer.kernels import (
 )
 from moe_layer.kernels.reference import ReferenceKernels
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 REFERENCE = ReferenceKernels()
 

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.measure import kept_bytes
 from moe_layer import MoEConfig, MoELayer, training
 
+pytestmark = pytest.mark.npu
 FEATURES = {
     "plain": {},
     "raw scores": {"renormalize": False, "routing_scale": 2.5},

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_layer import MoELayer, RoutingReplay, training
 
+pytestmark = pytest.mark.npu
 TOP_1 = {"top_k": 1, "renormalize": False}
 
 

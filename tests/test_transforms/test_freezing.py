@@ -24,6 +24,7 @@ from moe_layer import MoELayer, checkpoint, comm
 from moe_layer.kernels.backends import ISA_VARIABLE
 from moe_layer.transforms import frozen_pack
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu, pytest.mark.emulated_npu_ranks]
 X, DY = torch.randn(2, 40, 48, generator=torch.Generator().manual_seed(0))
 either_way = pytest.mark.parametrize("release", [False, True])
 
@@ -263,6 +264,7 @@ def test_what_cannot_be_frozen_is_refused():
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+@pytest.mark.not_sanitized
 @on_ranks(2)
 def test_frozen_experts_under_every_strategy():
     for strategy in ("alltoall", "mc2", "fused"):
@@ -303,6 +305,7 @@ def test_the_short_way_for_few_tokens_gives_the_same_bits(isa, monkeypatch, rele
         assert error(layer.experts(x, ids, probs), plain.experts(x, ids, probs)) > 0.1
 
 
+@pytest.mark.not_sanitized
 @on_ranks(2)
 def test_adapters_over_released_experts_train_under_wrappers_and_resume_alone(tmp_path):
     ranks, batches = comm.init(device="cpu"), torch.randn(2, 16, 16)

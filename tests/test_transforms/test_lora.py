@@ -19,6 +19,7 @@ import moe_layer
 from benchmarks.measure import kept_bytes
 from moe_layer import MoELayer
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.npu, pytest.mark.emulated_npu_ranks]
 X, DY = torch.randn(2, 64, 80, generator=torch.Generator().manual_seed(0))
 ALPHA = 3
 
@@ -168,6 +169,7 @@ def test_bad_requests_are_refused():
         moe_layer.add_lora(torch.nn.Linear(2, 2), 2)
 
 
+@pytest.mark.not_sanitized
 @on_ranks(2)
 def test_adapters_under_every_strategy():
     for precision, limit in (("float", FP32_LIMIT), ("int8", INT8_LIMIT)):

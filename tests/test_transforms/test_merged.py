@@ -14,6 +14,7 @@ from torch import nn
 from moe_layer import merge_swiglu
 from moe_layer.functional import merged_matmul
 
+pytestmark = [pytest.mark.sanitize, pytest.mark.emulated_npu]
 precisions = pytest.mark.parametrize(
     ("precision", "limit"), [("float", FP32_LIMIT), ("int8", INT8_LIMIT)]
 )

@@ -16,15 +16,6 @@ from support import ranks
 from . import target
 
 _EMULATION = "support.npu.emulation"
-_ACROSS_RANKS = "test_expert_parallel.py", "test_lora.py", "test_freezing.py"
-# Shared tests that are left out, by the start of their names.
-LEFT_OUT = {
-    "test_the_collective_that": "it needs four ranks",
-    "test_random_shapes_and_routings": "it needs three ranks, and fp64 runs on the reference",
-    "test_fused_bounds_memory": "it needs four ranks, and would measure the emulation's memory",
-    "test_the_fine_shape_sends": "dispatch_v2 sends a row per route, and past the test's tap",
-    "test_two_thousand_steps": "it would measure the emulation's memory",
-}
 _rank_main = ranks._main
 
 
@@ -65,11 +56,11 @@ def pytest_generate_tests(metafunc):
 
 def _is_wanted(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if item.path.name.startswith("test_ascend_"):
+    if item.get_closest_marker("ascend"):
         return True
-    if target.REAL or item.name.startswith(tuple(LEFT_OUT)) or parameters.get("size", 2) > 2:
+    if target.REAL or item.get_closest_marker("not_on_npu") or parameters.get("size", 2) > 2:
         return False
-    spawns = item.path.name in _ACROSS_RANKS and hasattr(item.function, "__wrapped__")
+    spawns = item.get_closest_marker("emulated_npu_ranks") and hasattr(item.function, "__wrapped__")
     return parameters.get("backend", "ascend" if spawns else None) == "ascend"
 
 

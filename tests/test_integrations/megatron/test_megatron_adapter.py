@@ -29,6 +29,7 @@ from support.ranks import WireTap, on_ranks
 from moe_layer import reuse_packed_weights
 from moe_layer.integrations.megatron import settings, use_moe_layer
 
+pytestmark = pytest.mark.megatron
 MOE_SPEC = get_moe_module_spec(use_te=False, num_experts=8, moe_grouped_gemm=False)
 FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 

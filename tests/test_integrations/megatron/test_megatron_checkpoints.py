@@ -9,6 +9,7 @@ from support.ranks import on_ranks
 
 from moe_layer import checkpoint
 
+pytestmark = pytest.mark.megatron
 LAYOUT = checkpoint.ExpertLayout(stacked=True, gate_up="concatenated", transposed=False)
 BIAS = {"add_bias_linear": True}
 # The balance loss is a mean over each rank's tokens, which would differ between layouts.

@@ -17,6 +17,7 @@ from support.ranks import on_ranks
 
 from moe_layer.integrations import megatron as adapter
 
+pytestmark = pytest.mark.megatron
 SHARED = {"moe_shared_expert_intermediate_size": 40}
 BIAS = {"add_bias_linear": True}
 SIGMOID = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}

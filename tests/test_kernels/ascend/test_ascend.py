@@ -10,24 +10,19 @@ from support.oracle import Problem
 
 from moe_layer.comm.ascend import Shape, limits
 
-SHARED = (
-    "kernels moe int8_full grouped_matmul permute merged layer router lora freezing expert_parallel"
-    " batch_invariant reuse"
-)
 LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 
 
 @pytest.mark.parametrize(
-    ("names", "at_least"),
+    ("suite", "at_least"),
     [
-        pytest.param(SHARED, 150, marks=pytest.mark.slow),
-        ("ascend_kernels ascend_exchanges ascend_invariance", 30),
+        pytest.param("npu,emulated_npu,emulated_npu_ranks", 150, marks=pytest.mark.slow),
+        ("ascend", 30),
     ],
 )
-def test_on_the_emulation(names, at_least):
-    files = [next(ROOT.glob(f"tests/**/test_{name}.py")) for name in names.split()]
-    options = "-q", "-p", "support.npu.plugin", "-p", "no:cacheprovider"
-    summary = run(*PYTHON, "-m", "pytest", *options, *files, PYTHONPATH=str(ROOT / "tests")).stdout
+def test_on_the_emulation(suite, at_least):
+    options = "-q", "-p", "support.npu.plugin", "-p", "no:cacheprovider", "--suite", suite
+    summary = run(*PYTHON, "-m", "pytest", *options, PYTHONPATH=str(ROOT / "tests")).stdout
     assert int(re.search(r"(\d+) passed", summary)[1]) >= at_least
     assert "skipped" not in summary
 

@@ -1,5 +1,6 @@
 """`batch_invariant` across ranks on Ascend's kernels."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.npu import target
@@ -7,7 +8,7 @@ from support.oracle import INT8_FULL_LIMIT, Problem, assert_within
 from support.ranks import on_ranks, world
 
 __test__ = target.is_ready()
-pytestmark = [target.needs(npus=2), target.needs(["A3"])]
+pytestmark = [pytest.mark.ascend, target.needs(npus=2), target.needs(["A3"])]
 
 
 def test_the_invariant_kernels_are_accurate_in_both_directions():

@@ -18,6 +18,7 @@ from moe_layer.kernels import OuterProduct, WeightList, select
 from moe_layer.kernels.ascend import quantization, runtime
 from moe_layer.kernels.reference import ReferenceKernels
 
+pytestmark = pytest.mark.ascend
 __test__ = target.is_ready()
 HALVES = [torch.bfloat16, torch.float16]
 

@@ -14,6 +14,8 @@ from moe_layer import describe_backend
 from moe_layer.kernels import backends
 from moe_layer.kernels.cpu import amx
 
+pytestmark = pytest.mark.sanitize
+
 
 @pytest.fixture
 def pretend(monkeypatch):

@@ -27,6 +27,7 @@ from moe_layer.kernels import Activation, Int8Rows, OuterProduct, Routes, Weight
 from moe_layer.kernels import triton as package
 from moe_layer.kernels.reference import ReferenceKernels
 
+pytestmark = pytest.mark.triton
 REFERENCE = ReferenceKernels()
 on_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 

@@ -40,6 +40,7 @@ EACH_TILE = (
 OLDEST = ".".join(map(str, _OLDEST_TRITON))
 
 pytestmark = [
+    pytest.mark.triton,
     pytest.mark.parametrize("architecture", SHARED_KIB),
     pytest.mark.timeout(1800),
     pytest.mark.slow,

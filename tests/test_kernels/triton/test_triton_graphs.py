@@ -11,7 +11,7 @@ import moe_layer
 from moe_layer import MoELayer, training
 from moe_layer.autograd import operators
 
-pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+pytestmark = [pytest.mark.triton, pytest.mark.parametrize("backend", ["triton"], indirect=True)]
 
 BALANCED = {"balance_loss_coeff": 0.1, "z_loss_coeff": 0.1, "bias_update_rate": 0.01}
 CASES = {

@@ -17,6 +17,7 @@ from support.oracle import (
     share_of,
 )
 
+pytestmark = [pytest.mark.triton, pytest.mark.gpu_ranks]
 LIMITS = {"float": FP32_LIMIT, "int8": INT8_LIMIT, "int8_full": INT8_FULL_LIMIT}
 COUNTS = [13, 7]
 
