@@ -18,42 +18,47 @@ WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
   $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: train train-megatron finetune quality test test-slow test-megatron-newest lint sanitize fuzz clean
-.PHONY: gpu-check npu-check test-arm test-native
-.PHONY: bench bench-strategies bench-overlap bench-megatron bench-accuracy bench-fusion bench-granite
-.PHONY: bench-scaling bench-options bench-memory
+# Each program in benchmarks/ is a target, but for the GPU's, which need your own environment.
+BENCHES := $(patsubst benchmarks/%.py,bench-%,$(shell grep -l __main__ benchmarks/*.py))
+BENCHES := $(filter-out bench-gpu bench-gpu_check,$(BENCHES))
 
-train: .venv/examples.installed
+.DEFAULT_GOAL := help
+.PHONY: help train train-megatron finetune quality test test-slow test-megatron-newest lint sanitize fuzz clean
+.PHONY: gpu-check npu-check test-arm test-native bench bench-megatron $(BENCHES)
+
+help: ## Print this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-22s%s\n", $$1, $$2 }' Makefile
+	@printf '  %-22s%s\n' bench-NAME 'Run benchmarks/NAME.py: $(BENCHES:bench-%=%)'
+	@printf '\nTRAIN_ARGS, TEST_ARGS and BENCH_ARGS are passed on. RANKS is $(RANKS), and JOBS is $(JOBS).\n'
+
+train: .venv/examples.installed ## Train a small language model on RANKS ranks
 	@$(BIN)/python examples/train.py --dry-run $(TRAIN_ARGS)
 	$(TORCHRUN) examples/train.py $(TRAIN_ARGS)
 
-train-megatron: .venv/all.installed
+train-megatron: .venv/all.installed ## Train a GPTModel with Megatron-Core
 	$(TORCHRUN) examples/train_megatron.py $(TRAIN_ARGS)
 
-finetune: .venv/all.installed
+finetune: .venv/all.installed ## Fine-tune Granite 1B-A400M, a 2.7 GB download
 	$(WARM_ALLOCATOR) $(BIN)/python examples/finetune.py $(TRAIN_ARGS)
-
-quality: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.quality $(BENCH_ARGS)
 
 # A core for each worker. Where a test asks for more threads, they must not spin while they wait.
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS)
 
-test: .venv/all.installed $(NPU_WHEEL)
+test: .venv/all.installed $(NPU_WHEEL) ## Run the tests, in JOBS processes
 	$(PYTEST) --dist loadfile -m "not slow" $(TEST_ARGS)
 
-test-slow: .venv/all.installed $(NPU_WHEEL) $(OLDEST_TRITON).installed
+test-slow: .venv/all.installed $(NPU_WHEEL) $(OLDEST_TRITON).installed ## Run the long tests
 	$(PYTEST) --dist loadfile -m slow $(TEST_ARGS)
 
 # In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
-test-megatron-newest:
+test-megatron-newest: ## Test the adapter on the newest megatron-core
 	test -d $(NEWEST) || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet $(TORCH)
 	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
 	$(NEWEST)/bin/pytest --suite megatron $(TEST_ARGS)
 
 # These two check the CPU kernels without Python. Each emulated CPU must find just the sets named.
-test-arm:
+test-arm: ## Check the Arm kernels under qemu
 	@for tool in cmake $(firstword $(ARM_CXX)) $(firstword $(QEMU_ARM)); do command -v $$tool >/dev/null || \
 	  { echo "$$tool is missing. On Debian: apt install cmake g++-aarch64-linux-gnu qemu-user" >&2; exit 1; }; done
 	CXX="$(ARM_CXX)" $(CONFIGURE_CHECK) -B build/arm -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
@@ -62,20 +67,20 @@ test-arm:
 	$(QEMU_ARM) -cpu neoverse-n1 build/arm/check_kernels neon_dot portable
 	$(QEMU_ARM) -cpu cortex-a53 build/arm/check_kernels portable
 
-test-native:
+test-native: ## Check this CPU's kernels without Python
 	$(CONFIGURE_CHECK) -B build/native
 	$(MAKE) --silent -C build/native
 	build/native/check_kernels
 
 # These two run in your own environment, which has the torch for your device.
-gpu-check:
+gpu-check: ## Run the benchmark and the shared tests on a GPU
 	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
 
-npu-check:
+npu-check: ## Run the tests on Ascend NPUs
 	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real --suite ascend $(TEST_ARGS)
 	$(PYTHON) -m pytest --backend ascend --device npu --suite npu $(TEST_ARGS)
 
-lint: .venv/all.installed
+lint: .venv/all.installed ## Run ruff, mypy and clang-format
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -85,44 +90,26 @@ lint: .venv/all.installed
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized
 
-fuzz: build/sanitized.installed
+fuzz: build/sanitized.installed ## Fuzz the operators under the sanitizers, for FUZZ_SECONDS
 	$(SANITIZED_PYTEST) --suite fuzz --fuzz-seconds $(FUZZ_SECONDS) --timeout 0 $(TEST_ARGS)
 
-sanitize: build/sanitized.installed
+sanitize: build/sanitized.installed ## Run the kernels' tests under AddressSanitizer and UBSan
 	$(SANITIZED_PYTEST) --suite sanitize $(TEST_ARGS)
 
-bench: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
+bench: bench-speed ## Time the layer against Megatron's and transformers'
+bench-megatron: bench-adapter ## Time the layer inside Megatron-Core
+quality: bench-quality ## Measure what int8 does to a pretrained model
 
-bench-strategies: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.strategies $(BENCH_ARGS)
-
-bench-overlap: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.overlap $(BENCH_ARGS)
-
-bench-megatron: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.adapter $(BENCH_ARGS)
+$(BENCHES): bench-%:
+	$(BENCH_ALLOCATOR) $(BIN)/python -m benchmarks.$* $(BENCH_ARGS)
 
 bench-accuracy: .venv/examples.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.accuracy $(BENCH_ARGS)
+$(filter-out bench-accuracy,$(BENCHES)): .venv/all.installed
+BENCH_ALLOCATOR = $(WARM_ALLOCATOR)
+# These measure memory. The last two warm the allocator themselves, afterwards.
+bench-memory bench-scaling bench-fusion: BENCH_ALLOCATOR =
 
-bench-options: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.options $(BENCH_ARGS)
-
-bench-memory: .venv/all.installed
-	$(BIN)/python -m benchmarks.memory $(BENCH_ARGS)
-
-# These two measure memory first, and only then warm the allocator.
-bench-scaling: .venv/all.installed
-	$(BIN)/python -m benchmarks.scaling $(BENCH_ARGS)
-
-bench-fusion: .venv/all.installed
-	$(BIN)/python -m benchmarks.fusion $(BENCH_ARGS)
-
-bench-granite: .venv/all.installed
-	$(WARM_ALLOCATOR) $(BIN)/python -m benchmarks.granite $(BENCH_ARGS)
-
-clean:
+clean: ## Remove .venv, build and dist
 	rm -rf .venv build dist
 
 # The tests read it as a zip. It is never installed: without CANN, it breaks `import torch`.
