@@ -4,9 +4,9 @@ import argparse
 import time
 from functools import partial
 
-import megatron_cpu
 import torch
 import torch.distributed as dist
+from common import megatron_cpu
 
 from . import candidates, network
 from .measure import STEP, check, conditions, excess, interleave, quiet
@@ -36,8 +36,8 @@ def compare_layers(shape: Shape, dtype: torch.dtype, rounds: int) -> None:
 
 def compare_models(shape: Shape, dtype: torch.dtype, rounds: int) -> None:
     """Two layers with attention, under Megatron's DDP, schedule and Adam."""
+    from common.megatron_gpt import BYTES, Trainer, stock_spec
     from megatron.core import tensor_parallel
-    from megatron_gpt import BYTES, Trainer, stock_spec
 
     from moe_layer.integrations.megatron import use_moe_layer
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from machine import bf16_slowdown
+from common.machine import bf16_slowdown
 from torch import Tensor, nn
 
 from moe_layer import MoEConfig, MoELayer

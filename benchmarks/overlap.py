@@ -7,9 +7,9 @@ from itertools import product
 from pathlib import Path
 from typing import cast
 
-import megatron_cpu
 import torch
 import torch.distributed as dist
+from common import megatron_cpu
 
 from moe_layer import MoEConfig
 from moe_layer.comm.schedules import Strategy

@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import megatron_cpu
 import torch
+from common import megatron_cpu
 from matplotlib.figure import Figure
 
 from moe_layer import comm

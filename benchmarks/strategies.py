@@ -3,9 +3,9 @@
 import argparse
 from statistics import geometric_mean
 
-import megatron_cpu
 import torch
 import torch.distributed as dist
+from common import megatron_cpu
 
 from . import candidates, network
 from .measure import FORWARD, STEP, check, conditions, excess, interleave, quiet

@@ -10,15 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import corpus
-import divergence
-import output
-import pretrained_folder
 import torch
 import torch.distributed as dist
-from command_line import positive, positive_number, stop, stop_if_any_failed
-from machine import bf16_slowdown
-from stochastic_adam import StochasticAdam
+from common import corpus, divergence, output, pretrained_folder
+from common.command_line import positive, positive_number, stop, stop_if_any_failed
+from common.machine import bf16_slowdown
+from common.stochastic_adam import StochasticAdam
 from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer

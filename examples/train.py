@@ -12,15 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import corpus
-import divergence
-import nvidia_apex
-import output
 import torch
 import torch.distributed as dist
-from byte_model import ByteModel
-from command_line import positive, stop, stop_if_any_failed
-from plot import plot_run
+from common import corpus, divergence, nvidia_apex, output
+from common.byte_model import ByteModel
+from common.command_line import positive, stop, stop_if_any_failed
+from common.plot import plot_run
 from torch import Tensor
 from tqdm import tqdm
 

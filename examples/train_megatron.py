@@ -9,21 +9,18 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import corpus
-import megatron_cpu
-import nvidia_apex
-import output
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from command_line import positive, stop_if_any_failed
+from common import corpus, megatron_cpu, nvidia_apex, output
+from common.command_line import positive, stop_if_any_failed
 from tqdm import tqdm
 from train import CONTEXT, SEQUENCES_PER_RANK, prepare
 
 from moe_layer import comm
 
 if TYPE_CHECKING:
-    from megatron_gpt import Trainer
+    from common.megatron_gpt import Trainer
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,8 +41,8 @@ def build(args: argparse.Namespace, ep: int) -> "Trainer":
     nvidia_apex.hide_unless_usable()
     if not torch.cuda.is_available():
         megatron_cpu.enable()
+    from common.megatron_gpt import Trainer, stock_spec
     from megatron.core.transformer import TransformerConfig
-    from megatron_gpt import Trainer, stock_spec
 
     from moe_layer.integrations.megatron import use_moe_layer
 

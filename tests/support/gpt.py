@@ -1,13 +1,12 @@
 """Small GPT models under the real Megatron, stock or with our layer."""
 
-import corpus
-import megatron_cpu
 import pytest
 import torch
 import torch.nn.functional as F
+from common import corpus, megatron_cpu
+from common.megatron_gpt import Trainer, stock_spec
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
-from megatron_gpt import Trainer, stock_spec
 
 from moe_layer.integrations.megatron import use_moe_layer
 from moe_layer.integrations.megatron.layer import MegatronMoELayer

@@ -7,8 +7,8 @@ import shutil
 import sys
 from unittest import mock
 
-import corpus
 import pytest
+from common import corpus
 from support.commands import PYTHON, ROOT, forked, mpiexec, run, torchrun
 
 from moe_layer import checkpoint

@@ -4,12 +4,10 @@ import json
 import re
 import shutil
 
-import corpus
-import output
-import pretrained_folder
 import pytest
 import torch
-from stochastic_adam import CHUNK, StochasticAdam
+from common import corpus, output, pretrained_folder
+from common.stochastic_adam import CHUNK, StochasticAdam
 from support.commands import PYTHON, ROOT, forked, mpiexec, run
 from support.oracle import error
 from support.ranks import gather, on_ranks

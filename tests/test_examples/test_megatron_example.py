@@ -3,9 +3,9 @@
 import json
 import sys
 
-import nvidia_apex
 import pytest
 import torch
+from common import nvidia_apex
 from support.commands import PYTHON, run, torchrun
 
 pytestmark = pytest.mark.megatron

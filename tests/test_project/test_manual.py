@@ -28,7 +28,7 @@ def commands():
 
 def megatron_users_names():
     """What the samples take a user of Megatron to have."""
-    from megatron_gpt import _forward
+    from common.megatron_gpt import _forward
     from support import gpt
 
     trainer = gpt.make_trainer(gpt.ours, gpt.start(ep=2))
@@ -71,7 +71,8 @@ def test_the_packages_own_commands_run():
 
 
 def test_every_make_target_and_every_file_in_a_command_exists():
-    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
+    rules = run("make", "--dry-run", "--print-data-base", "help").stdout
+    targets = set(re.findall(r"^([\w-]+):", rules, re.M))
     assert {words[1] for words in commands() if words[:1] == ["make"]} <= targets
     for path in PAGES.values():
         for name in re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.\w+", path.read_text()):

@@ -7,10 +7,11 @@ import functools
 import re
 from fnmatch import fnmatch
 
-import megatron_gpt
 import pytest
 import torch
 import torch.distributed as dist
+from common import megatron_gpt
+from common.megatron_gpt import stock_spec
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -18,7 +19,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import import_module
-from megatron_gpt import stock_spec
 from support import gpt
 from support.commands import ROOT
 from support.memory import Allocations

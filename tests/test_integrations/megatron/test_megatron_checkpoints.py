@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from common.megatron_gpt import stock_spec
 from megatron.core import dist_checkpointing, parallel_state
-from megatron_gpt import stock_spec
 from support import gpt
 from support.ranks import on_ranks
 

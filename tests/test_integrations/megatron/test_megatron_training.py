@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from common.megatron_gpt import stock_spec
 from megatron.core import activations
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import build_module
-from megatron_gpt import stock_spec
 from support import gpt
 from support.oracle import STRATEGIES, error
 from support.ranks import on_ranks

@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import output
 from safetensors import SafetensorError
 from torch.distributed.tensor import DTensor
+
+from . import output
 
 
 def check_writable(folder: Path) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch.distributed as dist
-from command_line import stop_if_any_failed
+
+from .command_line import stop_if_any_failed
 
 
 def write(path: Path, writer: Callable[[Path], object]) -> None:

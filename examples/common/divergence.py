@@ -2,7 +2,7 @@
 
 import math
 
-from command_line import stop_if_any_failed
+from .command_line import stop_if_any_failed
 
 # A loss this many times the one that a run began with is more than the noise between batches.
 TOLERATED_RISE = 1.1

@@ -1,0 +1,1 @@
+"""What the example programs share: models, data, output, and running Megatron on a CPU."""
