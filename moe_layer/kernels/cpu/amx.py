@@ -15,7 +15,7 @@ from ..matrices import PackedWeights, Stack, Weights
 from ..protocol import OuterProduct, Rows
 from ..reference import rows_by_expert
 from ..routes import Routes
-from .arguments import finished_product
+from .arguments import as_rows, call, finished_product
 from .kernels import CpuKernels
 
 _TILE_ROWS = 16
@@ -93,6 +93,11 @@ class AmxKernels(CpuKernels):
     ) -> None:
         if (out := self._products(rows_RD, weights_LND, routes.offsets, None)) is None:
             super().matmul_sum(rows_RD, weights_LND, routes, sums_TN)
+        elif len(routes) * torch.get_num_threads() < routes.num_tokens:
+            # For few rows, a scatter on one thread beats a pass over every token's slots.
+            product = finished_product(out, weights_LND, gated=False)
+            arguments = as_rows(rows_RD), product, routes.offsets, routes.tokens, sums_TN
+            call(self._native.matmul_sum, *arguments)
         else:
             self.sum_rows(out, routes.slots.sort(1).values, None, sums_TN)  # in expert order
 
@@ -112,4 +117,5 @@ class AmxKernels(CpuKernels):
             super().weight_gradient(terms, out_LND, accumulate)
             return
         for out, (left, right) in zip(out_LND, rows_by_expert(terms), strict=True):
-            torch.addmm(out, left.T, right, beta=int(accumulate), out=out)
+            if len(left) or not accumulate:
+                torch.addmm(out, left.T, right, beta=int(accumulate), out=out)

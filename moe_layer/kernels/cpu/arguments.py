@@ -39,16 +39,34 @@ def as_optional(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
+def _is_row_major(tensor: Tensor) -> bool:
     """Rows may lie any distance apart, as long as each is contiguous and none overlap."""
-    spaced = tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
-    return tensor if spaced else tensor.contiguous()
+    return tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if _is_row_major(tensor) else tensor.contiguous()
 
 
 def as_rows(rows: Rows) -> tuple[Tensor, Tensor | None]:
     if isinstance(rows, Int8Rows):
         return as_matrix(rows.values), rows.scales.contiguous()
     return as_matrix(rows), None
+
+
+def as_gathered(
+    rows: Rows, gather: Tensor | None
+) -> tuple[tuple[Tensor, Tensor | None], Tensor | None]:
+    """`as_rows`, and the gather for them. Where their strides call for a copy and few of them are
+    gathered, only those are copied, so that a call on a few rows never walks all the tokens."""
+    values, scales = (rows.values, rows.scales) if isinstance(rows, Int8Rows) else (rows, None)
+    if gather is None or gather.shape[0] >= values.shape[0]:
+        return as_rows(rows), gather
+    if _is_row_major(values) and (scales is None or scales.is_contiguous()):
+        return (values, scales), gather
+    values = as_matrix(values.index_select(0, gather))
+    scales = None if scales is None else scales.index_select(0, gather)
+    return (values, scales), torch.arange(len(gather), device="cpu")
 
 
 def as_rotation(rotate: bool, depth: int) -> Tensor | None:
@@ -92,8 +110,9 @@ def as_packed(pack: PackedWeights) -> Any:
 
 
 def as_term(term: OuterProduct) -> tuple[Tensor | None, ...]:
-    left, right, offsets, left_gather, right_gather = term
-    return as_matrix(left), left_gather, as_matrix(right), right_gather, offsets
+    (left, _), left_gather = as_gathered(term.left, term.left_gather)
+    (right, _), right_gather = as_gathered(term.right, term.right_gather)
+    return left, left_gather, right, right_gather, term.offsets
 
 
 def as_results(out_LND: Stack) -> list[Tensor]:

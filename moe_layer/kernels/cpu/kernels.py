@@ -15,6 +15,7 @@ from .arguments import (
     as_activation,
     as_arrays,
     as_floating,
+    as_gathered,
     as_matrix,
     as_optional,
     as_packed,
@@ -134,7 +135,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         out = _empty(int(offsets[-1]), weights_LND.shape[1], dtype=dtype)
         weights = as_weights(weights_LND, rows)
-        call(self._native.matmul, as_rows(rows), gather_R, weights, offsets, out)
+        call(self._native.matmul, *as_gathered(rows, gather_R), weights, offsets, out)
         return out
 
     def matmul_sum(
@@ -174,8 +175,7 @@ class CpuKernels(Kernels):
             z = _empty(len(routes), z_width, dtype=z_dtype) if z_out is None else z_out
         call(
             self._native.gate_up,
-            as_rows(x_TH),
-            routes.tokens,
+            *as_gathered(x_TH, routes.tokens),
             self._factor(x_TH, weights_LZH, routes, activation.gated),
             as_optional(bias_LZ),
             as_optional(term_RZ),
@@ -270,8 +270,7 @@ class CpuKernels(Kernels):
         dprobs = _empty(len(routes), dtype=torch.float32)
         call(
             self._native.down_backward,
-            as_rows(dy_TH),
-            routes.tokens,
+            *as_gathered(dy_TH, routes.tokens),
             self._factor(dy_TH, weights_LIH, routes),
             as_optional(term_RI),
             routes.offsets,

@@ -11,8 +11,9 @@ from support.oracle import (
 )
 
 from moe_layer import describe_backend
-from moe_layer.kernels import backends
+from moe_layer.kernels import OuterProduct, Routes, backends
 from moe_layer.kernels.cpu import amx
+from moe_layer.kernels.cpu.kernels import CpuKernels, instruction_sets
 
 pytestmark = pytest.mark.sanitize
 
@@ -65,6 +66,29 @@ def test_bf16_products_stay_near_the_loop(pretend, precision, limit):
     assert products
     assert_within(got, problem.wanted(), limit)
     assert not got["gate_up"][2].any()
+
+
+def test_a_few_rows_are_added_to_their_tokens_without_a_table_of_all_slots(pretend, monkeypatch):
+    ours, native = (kind(instruction_sets()[0]) for kind in (amx.AmxKernels, CpuKernels))
+    ids = torch.full((40_000, 2), -1)
+    ids[100:130] = torch.tensor([1, 0])
+    routes, weights = Routes.sort(ids, 2), torch.randn(2, 259, 270)
+    rows, got = native.quantize(torch.randn(60, 270), True), torch.ones(40_000, 259)
+    wanted, products = got.clone(), pretend(True)
+    monkeypatch.delattr(Routes, "slots")
+    ours.matmul_sum(rows, weights, routes, got)
+    native.matmul_sum(rows, weights, routes, wanted)
+    assert products == ["_int_mm"] * 2
+    assert torch.equal(got, wanted)
+
+
+def test_an_expert_without_rows_costs_no_accumulation(pretend):
+    left, right = torch.randn(2, 64, 256).bfloat16()
+    out, products = torch.ones(3, 256, 256).bfloat16(), pretend(True)
+    terms = [OuterProduct(left, right, torch.tensor([0, 0, 64, 64]))]
+    amx.AmxKernels(instruction_sets()[0]).weight_gradient(terms, out, accumulate=True)
+    assert products == ["addmm"]
+    assert [bool((matrix == 1).all()) for matrix in out] == [True, False, True]
 
 
 def test_small_and_fp32_products_stay_native(pretend):

@@ -37,8 +37,7 @@ class GroupedProduct {
  public:
   GroupedProduct(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
                  bool fixed_order)
-      : rows_(rows),
-        operand_(rows.matrix, threads),
+      : operand_(rows, groups.rows(), threads),
         weights_(weights),
         groups_(groups),
         threads_(threads),
@@ -86,7 +85,7 @@ class GroupedProduct {
 
     void run(const Block& whole, const Block* next) {
       const GroupedProduct& p = product_;
-      const auto row_at = [&](Index row) { return p.operand_.row(p.rows_.source(row)); };
+      const auto row_at = [&](Index row) { return p.operand_.row(row); };
       const Index* offsets = p.groups_.offsets + whole.expert;
       if (p.streams_ && offsets[1] - offsets[0] <= kMaxStreamedRows)
         return stream(row_at, offsets[0], offsets[1] - offsets[0], whole);
@@ -177,7 +176,6 @@ class GroupedProduct {
     return blocks;
   }
 
-  const Indexed& rows_;
   const Operand<Product> operand_;
   const Weights& weights_;
   const Groups& groups_;

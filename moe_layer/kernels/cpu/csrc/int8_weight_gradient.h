@@ -37,7 +37,8 @@ class Int8OuterProductWorker {
     const Index depth = smaller(kRowsPerScale, rows_.depth() - first), steps = divide_up(depth, 4);
     const Index outputs = store.out.matrix.rows, columns = store.out.matrix.columns;
     const Rotation rotation(factors_of(depth), depth);
-    left_.assign(quantized_left(rows_.left(first, depth, first_output), outputs, rotation), 1);
+    left_.assign({quantized_left(rows_.left(first, depth, first_output), outputs, rotation)},
+                 outputs, 1);
 
     const Index all = round_up(columns, kPanelWidth);
     const Index most = larger(kBand, kPanelBytesInL2 / (4 * steps) / kBand * kBand);

@@ -18,10 +18,26 @@ void encode_row(const Matrix& matrix, Index row, Index column, Index count, Word
   });
 }
 
+// The rows that an operand prepares, for `sorted_rows` rows that are gathered from a matrix. If the
+// matrix has no more rows than that, each is prepared once for all the experts that read it.
+// Otherwise only the gathered rows are, so that a call on a few rows never walks all the tokens.
+struct RowSelection {
+  Indexed from;  // prepared row i is from.source(i)
+  Index count;
+  const Index* lookup = nullptr;  // sorted row r is prepared row lookup[r], or r if this is null
+
+  static RowSelection of(const Indexed& rows, Index sorted_rows) {
+    if (sorted_rows < rows.matrix.rows) return {rows, sorted_rows};
+    return {{rows.matrix}, rows.matrix.rows, rows.index};
+  }
+};
+
+// Floating rows are read in place if they have the product's type, and else converted once.
 template <class Product>
 class Operand {
  public:
-  Operand(const Matrix& matrix, int threads) {
+  Operand(const Indexed& rows, Index sorted_rows, int threads) : lookup_(rows.index) {
+    const Matrix& matrix = rows.matrix;
     if (matrix.dtype == Product::kDtype && matrix.columns % Product::kPerWord == 0 &&
         (reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.row_bytes) % sizeof(Word) == 0) {
       words_ = reinterpret_cast<const Word*>(matrix.data);
@@ -29,16 +45,22 @@ class Operand {
       return;
     }
     stride_ = padded_stride(divide_up(matrix.columns, Product::kPerWord));
-    words_ = copy_.reserve(matrix.rows * stride_);
-    share_rows(matrix.rows, threads, [&](Index first, Index last) {
+    const RowSelection selection = RowSelection::of(rows, sorted_rows);
+    lookup_ = selection.lookup;
+    words_ = copy_.reserve(selection.count * stride_);
+    share_rows(selection.count, threads, [&](Index first, Index last) {
       for (Index row = first; row < last; ++row)
-        encode_row<Product>(matrix, row, 0, matrix.columns, copy_.data() + row * stride_);
+        encode_row<Product>(matrix, selection.from.source(row), 0, matrix.columns,
+                            copy_.data() + row * stride_);
     });
   }
 
-  FloatRow row(Index index) const { return {words_ + index * stride_}; }
+  FloatRow row(Index sorted) const {
+    return {words_ + (lookup_ ? lookup_[sorted] : sorted) * stride_};
+  }
 
  private:
+  const Index* lookup_;
   Buffer<Word> copy_;
   const Word* words_;
   Index stride_;
@@ -53,28 +75,35 @@ template <>
 class Operand<Int8Product> {
  public:
   Operand() = default;
-  Operand(const Matrix& matrix, int threads) { assign(matrix, threads); }
+  Operand(const Indexed& rows, Index sorted_rows, int threads) {
+    assign(rows, sorted_rows, threads);
+  }
 
-  void assign(const Matrix& matrix, int threads) {
+  void assign(const Indexed& rows, Index sorted_rows, int threads) {
+    const Matrix& matrix = rows.matrix;
+    const RowSelection selection = RowSelection::of(rows, sorted_rows);
+    lookup_ = selection.lookup;
     steps_ = divide_up(matrix.columns, 4);
-    rows_.reserve(matrix.rows);
+    rows_.reserve(selection.count);
     const auto places = reinterpret_cast<std::uintptr_t>(matrix.data) | matrix.row_bytes;
     if (!kInt8Saturates && (places | matrix.columns) % sizeof(Word) == 0)
-      return share_rows(matrix.rows, threads, [&](Index first, Index last) {
-        for (Index row = first; row < last; ++row) read_in_place(matrix, row);
+      return share_rows(selection.count, threads, [&](Index first, Index last) {
+        for (Index row = first; row < last; ++row)
+          rows_.data()[row] = read_in_place(matrix, selection.from.source(row));
       });
 
     stride_ = padded_stride(round_up(steps_, kLanes) / kStepsPerTurn<Int8Product> *
                             kWordsPerTurn<Int8Product>);
-    words_.reserve(matrix.rows * stride_);
-    remainders_.resize(divide_up(matrix.rows, kRowsPerTask));
-    share_rows(matrix.rows, threads, [&](Index first, Index last) {
+    words_.reserve(selection.count * stride_);
+    remainders_.resize(divide_up(selection.count, kRowsPerTask));
+    share_rows(selection.count, threads, [&](Index first, Index last) {
       std::vector<Remainder>& remainders = remainders_[first / kRowsPerTask];
       remainders.clear();
       Buffer<Word> scratch(kSteps == 1 ? 0 : stride_);
       Index ends[kRowsPerTask + 1] = {};
       for (Index row = first; row < last; ++row) {
-        prepare(matrix, row, scratch.data(), remainders);
+        rows_.data()[row] = prepare(matrix, selection.from.source(row),
+                                    words_.data() + row * stride_, scratch.data(), remainders);
         ends[row - first + 1] = remainders.size();
       }
       for (Index row = first; row < last; ++row) {
@@ -84,7 +113,9 @@ class Operand<Int8Product> {
     });
   }
 
-  const Int8Row& row(Index index) const { return rows_.data()[index]; }
+  const Int8Row& row(Index sorted) const {
+    return rows_.data()[lookup_ ? lookup_[sorted] : sorted];
+  }
 
  private:
   static constexpr Index kSteps = MOE_PAIRS_INT8_STEPS ? 2 : 1;  // that are added in 16 bits
@@ -97,7 +128,7 @@ class Operand<Int8Product> {
     return ((Ints)((Words)h << 16) >> 16) + ((Ints)h >> 16);
   }
 
-  void read_in_place(const Matrix& matrix, Index row) {
+  Int8Row read_in_place(const Matrix& matrix, Index row) const {
     const Word* const words = reinterpret_cast<const Word*>(matrix.at(row));
     // Any row but the last has more memory after it, which is faster to mask than to leave unread.
     const bool has_room = (matrix.rows - 1 - row) * matrix.row_bytes >= Index(sizeof(Words));
@@ -111,12 +142,11 @@ class Operand<Int8Product> {
           (Words)load(reinterpret_cast<const float*>(words) + step, has_room ? kLanes : left);
       total = dot_int8(total, (Words)(lanes < int(left)) & 0x01010101, v);
     }
-    rows_.data()[row] = {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset,
-                         matrix.scales[row]};
+    return {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset, matrix.scales[row]};
   }
 
-  void prepare(const Matrix& matrix, Index row, Word* scratch, std::vector<Remainder>& remainders) {
-    Word* const out = words_.data() + row * stride_;
+  Int8Row prepare(const Matrix& matrix, Index row, Word* out, Word* scratch,
+                  std::vector<Remainder>& remainders) const {
     Word* const words = kSteps == 1 ? out : scratch;
     const Index padded = round_up(steps_, kLanes);
     write(words + padded - kLanes, Words{});
@@ -135,8 +165,7 @@ class Operand<Int8Product> {
         remainders.push_back({last, std::exchange(words[last], 0)});
       total -= lay_out_pairs(words, padded, out);
     }
-    rows_.data()[row] = {out, nullptr, nullptr, Word(sum_lanes(total)) * -kPanelByteOffset,
-                         matrix.scales[row]};
+    return {out, nullptr, nullptr, Word(sum_lanes(total)) * -kPanelByteOffset, matrix.scales[row]};
   }
 
   static MOE_INLINE unsigned unsafe_lanes(Words v) {
@@ -174,6 +203,7 @@ class Operand<Int8Product> {
     return read<Word>(taken);
   }
 
+  const Index* lookup_ = nullptr;
   Index steps_ = 0, stride_ = 0;
   Buffer<Word> words_;
   Buffer<Int8Row> rows_;
