@@ -135,7 +135,8 @@ inline Packed packed_of(const Array& words, const Array& scales, Index rows, Ind
   return packed;
 }
 
-// Weights, with what keeps their memory alive.
+// A GEMM's weights, with the arrays that keep their memory alive. They are floating matrices, an
+// int8 pack, or the result of a GEMM that the caller has done.
 class WeightsArgument {
  public:
   Weights view;
@@ -184,6 +185,7 @@ class WeightsArgument {
     require(!gated || view.outputs % 2 == 0, "a gated product", "have an even width");
   }
 
+  // The view, once it has been checked against the GEMM's other operands.
   const Weights& against(const Kernels& kernels, const Matrix& rows, const Groups& groups,
                          bool gated) const {
     require(view.experts == groups.experts && view.depth == rows.columns && view.gated == gated,

@@ -54,7 +54,8 @@ MOE_INLINE void write(void* to, From value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// Writes a whole, aligned cache line without reading it first. Only AVX-512 has vectors that wide.
+// A non-temporal store: writes a whole, aligned cache line without reading it first. Only AVX-512
+// has vectors that wide.
 constexpr bool kWritesPastCache = kLanes == 16;
 MOE_INLINE void write_past_cache(void* to, Words line) {
 #ifdef __AVX512F__
@@ -64,7 +65,7 @@ MOE_INLINE void write_past_cache(void* to, Words line) {
 #endif
 }
 
-// Makes those writes visible to other threads.
+// The fence that makes non-temporal stores visible to other threads.
 MOE_INLINE void finish_writes_past_cache() {
 #ifdef __AVX512F__
   asm volatile("sfence" ::: "memory");
@@ -73,7 +74,7 @@ MOE_INLINE void finish_writes_past_cache() {
 
 MOE_INLINE Floats splat(float value) { return value - Floats{}; }
 
-// Keeps the compiler from moving the value's computation past that of the next such value.
+// A scheduling barrier: the compiler computes the values that pass through it in source order.
 MOE_INLINE Floats in_order(Floats value) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(value));
@@ -83,7 +84,7 @@ MOE_INLINE Floats in_order(Floats value) {
   return value;
 }
 
-// a - b on the multiplier, which x86 cores have beside their adders.
+// a - b as an FMA, which on x86 can issue on other ports than the adds around it.
 MOE_INLINE Floats subtract_beside(Floats a, Floats b) {
 #ifdef __FMA__
   asm("vfnmadd231ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(splat(1)));

@@ -1,4 +1,5 @@
-// The blocking loops of a grouped product, for every type and instruction set.
+// The cache-blocking loops of the grouped GEMM, for every dtype and instruction set. api.h defines
+// block, sweep, step and the other words of the layout.
 //
 // A block of weights is packed into L2 and swept by all of its expert's rows, while the next block
 // is prefetched. Each sum is made by one thread, in step order, so no result depends on the number
@@ -18,11 +19,12 @@ constexpr Index kInt8BlockBytes = (kLanes < 16 ? 64 : 128) << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
-// A sweep of fewer rows is over before the next block can arrive from memory.
+// With fewer rows than this, a block's GEMM is too short to hide the prefetch of the next block.
 constexpr Index kRowsThatHideArrival = 32;
 constexpr Index kMinDirectDepth = 256;
 
-// Floats are summed a range of steps at a time. A quantised row's scale needs all of it.
+// The block with its range of steps from `first_step` on. Floating GEMMs are blocked along the
+// depth. Int8 ones are not, since quantising a weight row needs the whole row for its scale.
 template <class Product>
 Block from_step(Block block, Index first_step, Index total_steps) {
   block.first_step = first_step;
@@ -31,7 +33,8 @@ Block from_step(Block block, Index first_step, Index total_steps) {
   return block;
 }
 
-// rows[groups[e]] x weights[e]^T for a range of experts, handed to an epilogue.
+// The grouped GEMM: each expert's rows times its weights, transposed. Finished sums go to an
+// epilogue, as sweep.h describes.
 template <class Product>
 class GroupedProduct {
  public:
@@ -46,7 +49,7 @@ class GroupedProduct {
                      ? weights.packed.words && !weights.transposed
                      : !fixed_order && !weights.transposed && weights.depth >= kMinDirectDepth) {}
 
-  // Threads take blocks as they come free.
+  // Runs experts [first_expert, last_expert). Threads take blocks as they come free.
   template <class Epilogue>
   void run(Index first_expert, Index last_expert, const Epilogue& epilogue) const {
     const Index columns = weights_.columns();
@@ -77,6 +80,7 @@ class GroupedProduct {
   }
 
  private:
+  // One thread's state: it packs a block, and sweeps the expert's rows over it.
   template <class Epilogue>
   class Worker {
    public:
@@ -92,7 +96,8 @@ class GroupedProduct {
       const Index rows = offsets[1] - offsets[0];
       const bool cached = std::exchange(expert_, whole.expert) == whole.expert &&
                           rows * p.steps_ * Index(sizeof(Word)) <= kPanelBytesInL2;
-      // Rotating rows prefetches them. For 16-bit weights that keeps up, and is the cheaper way.
+      // The rotation prefetches the weight rows that it reads next. For 16-bit weights or few rows
+      // that is enough, and cheaper than queueing the next block.
       if (const Weights& w = p.weights_;
           kIsInt8<Product> && w.matrices && !w.transposed && w.rotation &&
           (w.matrices->item_bytes == 2 || rows < kRowsThatHideArrival))
@@ -113,7 +118,8 @@ class GroupedProduct {
     }
 
    private:
-    // With few rows the time goes into reading the weights, so they are read once and in order.
+    // The GEMV path. Few rows are bound by memory bandwidth, so the weights are read once, in
+    // order, and are not repacked.
     template <class RowAt>
     void stream(RowAt row_at, Index first, Index count, Block block) {
       constexpr Index kRows = Product::kTileRows;
@@ -184,7 +190,8 @@ class GroupedProduct {
   const bool streams_;
 };
 
-// A GroupedProduct whose sums have been made elsewhere.
+// Stands in for GroupedProduct when the caller has done the GEMM, as on AMX: runs only the
+// epilogue, on `weights.product`.
 struct FinishedProduct {
   const Weights& weights;
   const Groups& groups;
@@ -217,8 +224,8 @@ struct FinishedProduct {
   }
 };
 
-// Calls use(product) with the product that the rows' dtype selects. With `fixed_order`, a floating
-// row's sums do not depend on how many rows its expert has.
+// Calls use(product) with the grouped GEMM that the rows' dtype selects. With `fixed_order`, a
+// floating row's sums do not depend on how many rows its expert has.
 template <class Use>
 void with_product(const Indexed& rows, const Weights& weights, const Groups& groups, int threads,
                   Use use, bool fixed_order = false) {
@@ -233,7 +240,8 @@ void with_product(const Indexed& rows, const Weights& weights, const Groups& gro
 
 void matmul(const Indexed& rows, const Weights& weights, const Groups& groups, const Matrix& out,
             int threads) {
-  // A token must choose the same experts in any batch, and a router's logits are a single group.
+  // Any single group is summed in a fixed order, which Python's `has_fixed_order` promises. A
+  // router relies on it: a token must choose the same experts in any batch.
   const bool fixed_order = groups.experts == 1;
   with_product(
       rows, weights, groups, threads,

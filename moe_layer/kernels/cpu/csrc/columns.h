@@ -1,5 +1,5 @@
-// The int8 recipe down the columns of a matrix, which is how backward sums. A lane holds a column,
-// so the rotation needs no shuffle and the bytes come out as panels.
+// Quantising each column of a matrix, for dgrad and wgrad, whose depth runs down the rows. A lane
+// holds a column, so the Hadamard rotation needs no shuffle and the bytes come out as panels.
 #pragma once
 
 #include "packed.h"
@@ -7,7 +7,7 @@
 namespace moe {
 namespace {
 
-// Rows that may lie anywhere, from one of their columns on.
+// `depth` gathered rows, as pointers. Each is read from `skipped_bytes` on.
 struct RowList {
   char* const* rows;
   Index depth;
@@ -28,13 +28,14 @@ MOE_INLINE Words round_to_words(const Floats (&v)[4]) {
   return word ^ 0x80808080;
 }
 
+// Rotates, scales and rounds columns, a strip at a time. It holds one thread's scratch.
 class ColumnQuantizer {
  public:
-  // `zero` is kPanelZero, or 0 for signed bytes.
+  // `zero` is the zero point in each byte: kPanelZero, or 0 for signed bytes.
   ColumnQuantizer(bool bf16_scales, Word zero) : bf16_scales_(bf16_scales), zero_(zero) {}
 
-  // Writes panels of `width` columns, of which the first `count` exist, and their scales. The
-  // trickle advances by one for each value.
+  // Writes panels of `width` columns, of which the first `count` exist, and their scales. `trickle`
+  // paces the prefetch of later work, and counts each quantised value as one unit.
   void quantize(RowList from, Index count, Index width, const Rotation& rotation, Word* panels,
                 float* scales, Trickle trickle = {}) {
     trickle_ = trickle;
@@ -60,7 +61,7 @@ class ColumnQuantizer {
   }
 
  private:
-  // A cache line of 16-bit values.
+  // A strip of columns is as wide as a cache line of 16-bit values.
   static constexpr Index kStrip = 32, kVectors = kStrip / kLanes;
 
   // A copy of the strip's first `count` columns, with zeros after them.
@@ -75,8 +76,8 @@ class ColumnQuantizer {
     return {rows, from.depth, Dtype::f32, 0};
   }
 
-  // The stages among kRows neighbouring rows, which fit in registers. With kInBf16, `factors` are
-  // those of the first stage.
+  // The Hadamard butterflies among kRows neighbouring rows, which fit in registers. With kInBf16,
+  // `factors` are those of the first stage.
   template <class T, int kRows, bool kInBf16>
   static MOE_NOINLINE void near_stages(char* const* rows, Index skipped_bytes, const void* factors,
                                        Floats* out, Index stride) {
@@ -101,7 +102,8 @@ class ColumnQuantizer {
     }
   }
 
-  // The stages among kGroups such groups, in place.
+  // The remaining butterflies, among kGroups groups of kRows rows, in place. Updates each column's
+  // absolute maximum in `peaks`.
   template <int kRows, int kGroups>
   MOE_NOINLINE void far_stages(Floats* values, Index stride, Ints* peaks) {
     for (Index vector = 0; vector < kVectors; ++vector, values += stride) {
@@ -118,7 +120,7 @@ class ColumnQuantizer {
     }
   }
 
-  // In blocks of kSize rows from `at` on, then of each smaller power of two that remains.
+  // Rotates in blocks of kSize rows from `at` on, then of each smaller power of two that remains.
   template <class T, int kSize = kRotationBlock>
   void rotate(const RowList& from, Index at, const Rotation& rotation, Floats* out, Index stride,
               Ints* peaks) {
@@ -158,7 +160,8 @@ class ColumnQuantizer {
 
   const bool bf16_scales_;
   const Word zero_;
-  Trickle trickle_;         // half in near_stages, and a quarter in each other pass
+  // Half of the prefetches go beside near_stages, and a quarter each beside far_stages and round.
+  Trickle trickle_;
   Buffer<Floats> rotated_;  // [kVectors, depth]
   Buffer<float> padded_;
   Buffer<char*> padded_rows_;

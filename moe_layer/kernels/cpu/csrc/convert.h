@@ -70,7 +70,7 @@ MOE_INLINE void each_row(const Matrix& matrix, Index row, Index column, Scratch 
   });
 }
 
-// Pads with zeros.
+// Converts `count` columns of the matrix into the scratch, zero-padded to whole vectors.
 void load_rows(const Matrix& matrix, Index row, Index column, Index count, Scratch scratch) {
   each_row(matrix, row, column, scratch, [=](auto* from, float* to) {
     for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));

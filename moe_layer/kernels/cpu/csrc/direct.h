@@ -1,6 +1,6 @@
-// A few floating rows times weights that are read where they lie. Laying those out in panels would
-// take longer than reading them. Here the lanes run along the summed axis, so a sum's order is not
-// that of the tiles.
+// The floating GEMV path: a few rows times unpacked weights, since packing those would take longer
+// than reading them. Here the lanes run along the depth, so sums are made in another order than the
+// micro-kernel's.
 #pragma once
 
 #include "panels.h"
@@ -29,7 +29,7 @@ MOE_NOINLINE void dot_rows(const FloatRow* rows, const T* const* weights, Index 
   constexpr Index kPerLine = larger(kLanes, 64 / sizeof(T));
   Index at = 0;
   for (; at + kPerLine <= depth; at += kPerLine) {
-    // The same place in the rows that come next.
+    // Prefetch the same place in the next kDirectOutputs weight rows.
     MOE_UNROLL for (int o = 0; o < kDirectOutputs; ++o) {
       const auto place = reinterpret_cast<std::uintptr_t>(weights[o] + at);
       __builtin_prefetch(reinterpret_cast<const void*>(place + kDirectOutputs * depth * sizeof(T)),

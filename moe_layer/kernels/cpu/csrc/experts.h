@@ -1,4 +1,4 @@
-// The two products that have the activation, or its gradient, in their epilogue.
+// The two GEMMs with a fused activation: gate_up in forward, and the down projection's dgrad.
 #pragma once
 
 #include "activation.h"
@@ -7,7 +7,8 @@
 namespace moe {
 namespace {
 
-// Sums are z. Adds the bias and the term, keeps z if asked, and writes prob * activation(z).
+// The epilogue of gate_up. Adds the bias and the adapter's `term` to the sums, which gives the
+// pre-activation z. Saves z if asked, and writes prob * activation(z).
 struct Activate {
   const Activation& activation;
   const Matrix *bias, *term, *z;
@@ -74,8 +75,8 @@ void gate_up(const Indexed& x, const Weights& weights, const Matrix* bias, const
   });
 }
 
-// Sums are dy * down. Adds the term, rebuilds the activation from z, and writes dz, prob *
-// activation, and each band's share of the prob's gradient.
+// The epilogue of the down projection's dgrad, dy x W. Adds the adapter's `term`, recomputes the
+// activation from z, and writes dz, prob * activation, and each band's part of the prob's gradient.
 struct ActivateBackward {
   const Activation& activation;
   const Matrix* term;

@@ -1,4 +1,5 @@
-// out[e] = left[rows of e]^T x right[rows of e]: finding the rows, and sharing out the work.
+// Wgrad is out[e] = left[rows of e]^T x right[rows of e], so its depth is the expert's rows. This
+// file finds those rows and divides the work among threads, for both floats and int8.
 #pragma once
 
 #include "blocking.h"
@@ -6,19 +7,19 @@
 namespace moe {
 namespace {
 
-// Some of one expert's output rows. They are the whole of `store`'s matrix.
+// Rows of one expert's gradient, from `first_output` on. `store`'s matrix is a view of just those.
 struct GradientTask {
   Index expert, first_output;
   StoreRows store;
 
-  // For an expert without rows.
+  // For an expert without rows: zeroes its gradient, or leaves it untouched when accumulating.
   void leave_idle() const {
     const Matrix& out = store.out.matrix;
     if (!store.accumulate) std::memset(out.data, 0, out.rows * out.row_bytes);
   }
 };
 
-// Where one expert's rows lie, in one term after another.
+// Pointers to one expert's rows of both operands, concatenated over all terms.
 class ExpertRows {
  public:
   ExpertRows(const OuterProduct* terms, Index num_terms) : terms_(terms), num_terms_(num_terms) {}
@@ -43,7 +44,7 @@ class ExpertRows {
     return {right_.data() + first, count, like.dtype, column * like.item_bytes};
   }
 
-  // The memory that a task reads of its first `most` rows.
+  // Queues what a task reads of its first `most` rows, for prefetch.
   void list(const GradientTask& task, Index most, Chunks& chunks) const {
     const Matrix &left = terms_->left.matrix, &right = terms_->right.matrix;
     each_row(task.expert, [&](char* left_row, char* right_row) {
@@ -72,7 +73,7 @@ class ExpertRows {
 template <class MostOutputs, class MakeWorker>
 void share_gradients(const OuterProduct* terms, Index num_terms, const Matrix* out, bool accumulate,
                      int threads, MostOutputs most_outputs, MakeWorker make_worker) {
-  // A result too large for the caches would only be read from memory in order to be overwritten.
+  // A result too large for the caches gets non-temporal stores, which do not read it first.
   constexpr Index kCachedBytes = 16 << 20;
   const Index experts = terms->groups.experts, outputs = out->rows;
   const bool bypasses_cache = experts * outputs * out->row_bytes > kCachedBytes;

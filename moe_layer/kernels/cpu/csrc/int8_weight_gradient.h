@@ -1,4 +1,5 @@
-// The weight gradient in int8. Each column of an expert's rows is quantised, on both sides.
+// Wgrad, the weight gradient, in int8. In both operands, each column of an expert's rows is rotated
+// and quantised.
 #pragma once
 
 #include "weight_gradient.h"
@@ -6,7 +7,7 @@
 namespace moe {
 namespace {
 
-// One thread's share. A task is a range of one expert's output rows.
+// One thread's wgrad worker. A task is a range of one expert's output rows.
 class Int8OuterProductWorker {
  public:
   // `signs` are those of a whole block's rotation, if there is one.
@@ -54,7 +55,7 @@ class Int8OuterProductWorker {
     }
   }
 
-  // [outputs, depth]
+  // Returns left^T in int8, as the GEMM's A operand: [outputs, depth].
   Matrix quantized_left(RowList from, Index outputs, const Rotation& rotation) {
     const Index steps = divide_up(from.depth, 4), stride = padded_stride(steps);
     const Index padded = round_up(outputs, kPanelWidth);
@@ -71,6 +72,7 @@ class Int8OuterProductWorker {
     return {reinterpret_cast<char*>(words), Dtype::i8, outputs, 4 * steps, 1, 4 * stride, scales};
   }
 
+  // The rotation's factors for `depth` rows, as Python's rotation_factors gives them.
   const float* factors_of(Index depth) {
     if (!signs_) return nullptr;
     float* const factors = factors_.reserve(depth);

@@ -1,4 +1,4 @@
-// The broadcast side of a product: a matrix as rows of whole words.
+// A GEMM's A operand, whose words the micro-kernel broadcasts: a matrix as rows of whole words.
 #pragma once
 
 #include "quantize.h"
@@ -66,11 +66,13 @@ class Operand {
   Index stride_;
 };
 
-// Without VNNI, the fastest int8 instruction adds two products of an unsigned and a signed byte in
-// 16 bits, and saturates. It cannot while the two signed bytes sum to at most 128 in size. A pair
-// of steps adds four products of weights within +-127, which fit while the four bytes' sizes sum to
-// at most 258. The few words that break either rule (about 5% of a rotated row) are halved, and the
-// rest is added afterwards.
+// Int8 rows, each with its zero-point compensation.
+//
+// Without VNNI, the fastest int8 instruction (vpmaddubsw) adds two products of an unsigned and a
+// signed byte in 16 bits, and saturates. It cannot while the absolute value of the two signed
+// bytes' sum is at most 128. A pair of steps adds four products of weights within +-127, which fit
+// while the four bytes' absolute values sum to at most 258. The few words that break either rule
+// (about 5% of a rotated row) are halved, and the other half is added afterwards, as a Remainder.
 template <>
 class Operand<Int8Product> {
  public:
@@ -128,6 +130,7 @@ class Operand<Int8Product> {
     return ((Ints)((Words)h << 16) >> 16) + ((Ints)h >> 16);
   }
 
+  // Where nothing can saturate, a row needs no copy: only its sum, for the compensation.
   Int8Row read_in_place(const Matrix& matrix, Index row) const {
     const Word* const words = reinterpret_cast<const Word*>(matrix.at(row));
     // Any row but the last has more memory after it, which is faster to mask than to leave unread.
@@ -145,6 +148,7 @@ class Operand<Int8Product> {
     return {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset, matrix.scales[row]};
   }
 
+  // Copies a row to `out`, zero-padded, and splits the words that could saturate.
   Int8Row prepare(const Matrix& matrix, Index row, Word* out, Word* scratch,
                   std::vector<Remainder>& remainders) const {
     Word* const words = kSteps == 1 ? out : scratch;
@@ -178,7 +182,8 @@ class Operand<Int8Product> {
     return lane_mask((Ints)unsafe != 0);
   }
 
-  // Returns the sum of the bytes, spread over the lanes.
+  // Writes each two words and their compensation, for dot_int8_pair. Returns the sum of the bytes,
+  // spread over the lanes.
   static Ints lay_out_pairs(const Word* words, Index count, Word* out) {
     Ints total{};
     for (Index step = 0; step < count; step += kLanes) {

@@ -6,11 +6,12 @@
 namespace moe {
 namespace {
 
-// XOR with this turns four signed bytes into a panel's, and back.
+// The zero point in each byte of a word. XOR with this turns four signed bytes into a panel's, and
+// back.
 constexpr Word kPanelZero = kPanelByteOffset * 0x01010101;
 constexpr Index kHalfBand = kBand / 2;
 
-// Where the vector that starts at `column` lies in the first step.
+// The offset, in words, of `column`'s first step in a block of panels.
 MOE_INLINE Index panel_offset(Index column, Index steps) {
   return column / kPanelWidth * kPanelWidth * steps + column % kPanelWidth;
 }
@@ -27,8 +28,8 @@ void transpose_out_of_panel(const Word* panel, Index steps, Word flip, Word* row
   }
 }
 
-// A range of values from each row of one expert's packed matrix, as floats again. This is how the
-// backward products read weights whose float copies are gone.
+// A range of values from each row of one expert's packed matrix, as floats again. This is how dgrad
+// reads weights whose float copies are gone.
 class UnpackedRows {
  public:
   // Rotation joins the values of a block, so the range is widened to whole blocks.
@@ -41,7 +42,8 @@ class UnpackedRows {
         steps_(divide_up(count_, 4)),
         rotation_(packed_.rotation ? packed_.rotation + first_ : nullptr) {}
 
-  // Valid until the next call but one. Neighbouring rows are best asked for in turn.
+  // A row in fp32, valid until the next call but one. kLanes rows are transposed together, so ask
+  // for neighbours in turn.
   char* at(Index row) {
     const Index column = column_of(row), lane = column % kLanes;
     const Index stride = round_up(steps_, kLanes), padded = round_up(count_, kLanes);
@@ -54,7 +56,7 @@ class UnpackedRows {
     return reinterpret_cast<char*>(values + skipped_);
   }
 
-  // The memory behind rows [first, last).
+  // Queues the panels of rows [first, last), for prefetch.
   void list(Index first, Index last, Chunks& chunks) const {
     for (Index row = first, listed = -1; row < last; row += kLanes)
       if (const Index panel = column_of(row) / kPanelWidth; std::exchange(listed, panel) != panel)

@@ -1,4 +1,4 @@
-// The lane side of a product: a block of columns as panels of [steps, kPanelWidth] words.
+// Packing a GEMM's weights: a block of columns as panels of [steps, kPanelWidth] words (see api.h).
 // Weights are converted, or rotated and quantised, on the way in, and discarded after use.
 #pragma once
 
@@ -7,8 +7,8 @@
 namespace moe {
 namespace {
 
-// A range of output columns of one expert, in whole panels from the start of a band, and a range of
-// its steps.
+// A cache block: a range of output columns of one expert, in whole panels from the start of a band,
+// and a range of its steps.
 struct Block {
   Index expert, column, width;
   Index first_step = 0, steps = 0;
@@ -31,7 +31,8 @@ void transpose_into_panel(const Word* rows, Index stride, Index steps, Word* pan
   }
 }
 
-// The rows that make up one step of a matrix whose summed axis runs down its rows.
+// The one or two rows that make up a step, where the depth runs down a matrix's rows, as it does in
+// dgrad and wgrad.
 template <class Product>
 struct StepRows {
   Dtype dtype;
@@ -54,7 +55,8 @@ struct StepRows {
     }
   }
 
-  // Calls put(column, words) for `width` columns, of which the first `count` exist.
+  // Calls put(panel's first column, column within the panel, words) for `width` columns, of which
+  // the first `count` exist.
   template <class Put>
   MOE_INLINE void each_vector(Index count, Index width, Put put) const {
     typed(dtype, rows[0], [&](auto* first) __attribute__((always_inline)) {
@@ -80,6 +82,7 @@ MOE_INLINE StepRows<Product> step_rows(Dtype dtype, RowAt row_at, Index step, In
   return result;
 }
 
+// Packs a block of a floating [depth, columns] matrix, of whose columns `count` exist.
 template <class Product, class RowAt>
 void pack_down_rows(Dtype dtype, RowAt row_at, Index depth, Index count, const Block& block,
                     Word* panels) {
@@ -93,13 +96,14 @@ void pack_down_rows(Dtype dtype, RowAt row_at, Index depth, Index count, const B
   }
 }
 
-// Consecutive outputs of one matrix.
+// Outputs [first, first + count) of one unpacked weight matrix.
 struct Run {
   Matrix matrix;
   Index first, count;
 };
 
-// The outputs behind up to `most` columns from `column` on: if gated, within half a band.
+// Maps up to `most` packed columns, from `column` on, to the weights' outputs. If gated, they must
+// lie within half a band.
 Run run_at(const Weights& weights, Index expert, Index column, Index most) {
   const Index width = weights.outputs >> weights.gated;
   const Index unit = weights.gated ? column / kBand * kHalfBand + column % kHalfBand : column;
@@ -109,7 +113,7 @@ Run run_at(const Weights& weights, Index expert, Index column, Index most) {
   return {weights.matrices[expert], width + unit, count};
 }
 
-// One thread's source of weight panels.
+// Gives one thread a block's panels: those of a stored pack, or else packed on the fly.
 template <class Product>
 class WeightPanels {
  public:
@@ -123,8 +127,9 @@ class WeightPanels {
     return {weights_.packed.words + column * block.steps, weights_.packed.scales + column};
   }
 
-  // Valid until the next call. If the block is quantised down its columns, which gives the
-  // processor no stream to follow, `share` of `upcoming` is prefetched meanwhile.
+  // The block's panels, valid until the next call. If the block is quantised down its columns,
+  // which gives the hardware prefetcher no stream to follow, `share` of `upcoming` is prefetched
+  // meanwhile.
   Panels fetch(const Block& block, Chunks& upcoming, float share) {
     if (is_stored()) return stored(block);
     Word* words = words_.reserve(block.width * block.steps);
@@ -133,7 +138,7 @@ class WeightPanels {
     return {words, scales};
   }
 
-  // The memory that fetch(block) reads.
+  // Queues the memory that fetch(block) reads, for prefetch.
   void list(const Block& block, Chunks& chunks) const {
     const Index first = block.first_step * Product::kPerWord, count = values_in(block);
     if (weights_.packed.words) {
@@ -269,7 +274,7 @@ class WeightPanels {
   ColumnQuantizer columns_{true, kPanelZero};
 };
 
-// One thread's share of a pack that is kept.
+// One thread's worker for pack(), which quantises weights ahead of time, for several GEMMs.
 class Packer {
  public:
   Packer(const Weights& weights, const Packed& out)

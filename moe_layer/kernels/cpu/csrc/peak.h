@@ -1,4 +1,4 @@
-// What an instruction set can do when nothing else is in the way, for the benchmarks.
+// An instruction set's peak multiply-add rate, for the benchmarks.
 #pragma once
 
 #include "tile.h"

@@ -9,7 +9,7 @@
 namespace moe {
 namespace {
 
-// Four consecutive cache lines.
+// The unit of prefetch: four consecutive cache lines.
 struct Chunk {
   static constexpr Index kBytes = 256;
   std::uintptr_t address;
@@ -21,7 +21,8 @@ struct Chunk {
   }
 };
 
-// A queue that is filled every few microseconds, so it checks its room once for many ranges.
+// A queue of chunks to prefetch. It is refilled every few microseconds, so add() checks its
+// capacity once for many ranges.
 class Chunks {
  public:
   // `ranges` of `bytes` each, which begin `stride` bytes apart.
@@ -58,11 +59,11 @@ class Chunks {
   Index first_ = 0, last_ = 0;
 };
 
-// Prefetches from a queue in step with other work.
+// Prefetch pacing: issues a queue's chunks at an even rate, as other work advances.
 class Trickle {
  public:
   Trickle() = default;
-  // `share` of the queue, over `units` of work.
+  // Spreads the fraction `share` of the queue over `units` units of work.
   Trickle(Chunks& chunks, float share, Index units)
       : chunks_(&chunks), rate_(share * chunks.size() * kOne / units) {}
 
@@ -76,7 +77,7 @@ class Trickle {
   Index rate_ = 0, owed_ = 0;
 };
 
-// For memory that is read straight through: asks for the `bytes` that lie a little beyond `at`.
+// For memory that is read straight through: prefetches `bytes` at kDistance beyond `at`.
 template <Index kDistance = 1280>
 MOE_INLINE void prefetch_stream(const void* at, Index bytes) {
   const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + kDistance;
@@ -85,7 +86,7 @@ MOE_INLINE void prefetch_stream(const void* at, Index bytes) {
   }
 }
 
-// What tiles work through: one chunk every `interval` turns.
+// The micro-kernel's prefetches: it issues one chunk every `interval` turns of its loop.
 struct Prefetches {
   const Chunk *next, *end;
   Index interval;

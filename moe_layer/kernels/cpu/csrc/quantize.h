@@ -56,8 +56,8 @@ MOE_INLINE void round_row(const float* values, Index count, float scale, const R
   std::memcpy(static_cast<char*>(out) + at, &last, count - at);
 }
 
-// Quantises rows one after another. A row is rounded one turn after it is rotated, which hides the
-// latency of its scale.
+// Quantises rows one after another. A row is rounded one iteration after it is rotated, which hides
+// the latency of its scale.
 class RowQuantizer {
  public:
   RowQuantizer(const Rotation& rotation, bool bf16_scales)
@@ -105,7 +105,8 @@ void quantize(const Matrix& x, const float* rotation, bool bf16_scales, const Ma
   quantize_rows(x, rotation, bf16_scales, out, 0, threads);
 }
 
-// Bytes times their scale, rotated back. They start at a block's first column, as `rotation` does.
+// Dequantises `count` bytes and undoes their rotation. Both `from` and `rotation` must start at the
+// first column of a Hadamard block.
 void dequantize_row(const void* from, Index count, float scale, const float* rotation,
                     float* __restrict out) {
   const auto* bytes = static_cast<const std::int8_t*>(from);

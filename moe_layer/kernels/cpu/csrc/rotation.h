@@ -1,4 +1,4 @@
-// The block Hadamard transform along a row, and the peak of what it gives.
+// The block Hadamard transform along a row, and the absolute maximum ("peak") of its result.
 #pragma once
 
 #include "convert.h"
@@ -11,13 +11,14 @@ namespace {
 MOE_INLINE Ints peak_of(Ints a, Ints b) { return a > b ? a : b; }
 MOE_INLINE Ints magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
 
-// The magnitude of either if both are NaN. An instruction set may have a faster overload.
+// max(|a|, |b|), which is NaN if both are. An instruction set may have a faster overload.
 template <class = void>
 MOE_INLINE Floats larger_magnitude(Floats a, Floats b) {
   return (Floats)peak_of(magnitude(a), magnitude(b));
 }
 
-// Of values that were rotated together, and so are either all finite or none.
+// The value of largest magnitude, up to its sign, among kCount vectors that were rotated together,
+// and so are either all finite or none.
 template <int kCount>
 MOE_INLINE Floats largest(const Floats* v) {
   if constexpr (kCount == 1) {
@@ -27,7 +28,8 @@ MOE_INLINE Floats largest(const Floats* v) {
   }
 }
 
-// The factors of a rotation, or of none.
+// Each column's sign and normalisation, applied before the transform. Null factors mean no
+// rotation.
 struct Rotation {
   const float* factors;
   float gain;
@@ -60,7 +62,8 @@ MOE_INLINE void hadamard_within_vectors(Floats* v) {
   }
 }
 
-// The stages whose distances are among the bits of kBeside give half their work to the multiplier.
+// The butterflies between whole vectors. Stages whose distance is a bit of kBeside subtract by FMA,
+// to spread the work over more ports.
 template <int kVectors, int kDistance = 1, int kBeside = 0>
 MOE_INLINE void hadamard_across_vectors(Floats (&v)[kVectors]) {
   if constexpr (kDistance < kVectors) {

@@ -1,4 +1,4 @@
-// The sum over a token's routes.
+// Combine: sums[t] += probs[t, k] * rows[slots[t, k]], in k order, skipping slots of -1.
 #pragma once
 
 #include "convert.h"

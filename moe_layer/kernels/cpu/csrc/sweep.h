@@ -1,4 +1,4 @@
-// Passing rows over one block of panels, a tile at a time.
+// The macro-kernel: an expert's rows times one packed block of weights, a tile at a time.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,7 @@ constexpr Index kRowsOfSumsInL2 = 512;
 
 // An epilogue consumes finished sums, while they are in L1:
 //   operator()(block, first_row, Scratch)   may overwrite the few rows' sums
-//   list(block, first_row, rows, Chunks&)   names the memory that it will touch
+//   list(block, first_row, rows, Chunks&)   queues the memory that it will touch, for prefetch
 
 // The epilogue that writes sums to a matrix, or adds them to it.
 struct StoreRows {
@@ -23,7 +23,7 @@ struct StoreRows {
   Index count(const Block& block) const {
     return smaller(block.width, out.matrix.columns - block.column);
   }
-  // How tiles can do this work from their registers, if they can.
+  // The store by which the micro-kernel can do this work straight from its registers, if any.
   std::optional<Sink> sink(const Block& block) const {
     const Matrix& matrix = out.matrix;
     const bool is_f32 = matrix.dtype == Dtype::f32;
@@ -46,7 +46,7 @@ struct StoreRows {
   }
 };
 
-// One thread's sweeps.
+// Runs the macro-kernel, and holds one thread's partial sums and prefetch queues.
 template <class Product>
 class Sweeper {
  public:

@@ -1,5 +1,6 @@
-// The micro-kernel. Every product has one form: words of a few rows are broadcast against a panel,
-// which holds kPanelWidth output columns in its lanes, one word of each per step.
+// The GEMM micro-kernel. For every dtype, words of a few rows of A are broadcast against a packed
+// panel, which holds kPanelWidth output columns in its lanes, one word of each per step. api.h has
+// a picture of the panels, and defines these words.
 #pragma once
 
 #include "convert.h"
@@ -19,13 +20,17 @@ struct FloatRow {
   const Word* words;
 };
 
+// A quantised row of A, as Operand prepares it.
 struct Int8Row {
   const Word* words;
   const Remainder *remainders, *remainders_end;
-  Word start;  // cancels kPanelByteOffset, where no pair's start does
+  // Zero-point compensation, with which the accumulators start: -kPanelByteOffset times the sum of
+  // the row's bytes. Paired steps carry their own compensation, so their bytes are not counted.
+  Word start;
   float scale;
 };
 
+// The traits of a GEMM in each dtype: its rows, its accumulators and its multiply-add.
 struct Fp32Product {
   using Value = float;
   using Row = FloatRow;
@@ -64,9 +69,10 @@ struct Int8Product {
 template <class Product>
 constexpr bool kIsInt8 = std::is_same_v<Product, Int8Product>;
 
-// What becomes of a tile's sums.
+// How a tile's accumulators are stored. "Past cache" is a non-temporal store.
 enum class Sink { f32, added_to_f32, bf16, f32_past_cache, bf16_past_cache };
 
+// The arguments of one call of the micro-kernel, beside its rows.
 struct Tile {
   const Word* panel;           // [steps, kPanelWidth]
   const float* column_scales;  // int8 only
@@ -82,8 +88,8 @@ struct Tile {
 template <class Product>
 constexpr Index kStepsPerTurn =
     kIsInt8<Product> && (MOE_PAIRS_INT8_STEPS || MOE_MULTIPLIES_INT8_MATRICES) ? 2 : 1;
-// For dot_int8_pair, two words are followed by a start, which cancels the weights' 128 in each
-// half.
+// For dot_int8_pair, each two words of a row are followed by a third: their zero-point
+// compensation, in two 16-bit halves.
 template <class Product>
 constexpr Index kWordsPerTurn = kStepsPerTurn<Product> + (kIsInt8<Product> && MOE_PAIRS_INT8_STEPS);
 
@@ -103,8 +109,9 @@ MOE_INLINE void take_turn(Product, typename Product::Sums (&sums)[kRows][kTileVe
 }
 
 #if MOE_PAIRS_INT8_STEPS
-// Widening to 32 bits takes the multiplier too. Adding two steps in 16 bits first leaves three
-// multiplications of four; Operand makes sure that the sums fit.
+// Without VNNI a step takes two multiplies: vpmaddubsw, and vpmaddwd to widen to 32 bits. Adding
+// two steps in 16 bits before widening saves one multiply in four. Operand makes sure that the sums
+// fit.
 template <int kRows>
 MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const Word* panel,
                           const Word* (&words)[kRows], Index at) {
@@ -145,6 +152,7 @@ MOE_INLINE void put_row(const Floats (&v)[kTileVectors], char* row, Index column
   }
 }
 
+// Stores the accumulators. Int8 sums are dequantised first, by their row's and column's scales.
 template <class Product, Sink kSink, int kRows>
 MOE_INLINE void put_tile(const typename Product::Sums (&sums)[kRows][kTileVectors],
                          const typename Product::Row* rows, const Tile& tile) {
@@ -166,6 +174,8 @@ MOE_INLINE void put_tile(const typename Product::Sums (&sums)[kRows][kTileVector
   }
 }
 
+// kRows rows times one panel, with `prefetches` issued along the way. With kStreams the panel comes
+// straight from memory, and is prefetched too.
 template <class Product, int kRows, bool kStreams>
 MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
                                 Prefetches& prefetches) {
@@ -227,6 +237,7 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
   put_tile<Product, Sink::bf16_past_cache>(sums, rows, tile);
 }
 
+// Calls the micro-kernel that was compiled for `count` rows.
 template <class Product, bool kStreams = false, int kRows = Product::kTileRows>
 MOE_INLINE void multiply_rows(const typename Product::Row* rows, Index count, const Tile& tile,
                               Prefetches& prefetches) {

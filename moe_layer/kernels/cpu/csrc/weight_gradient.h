@@ -1,4 +1,4 @@
-// The weight gradient in floating point.
+// Wgrad, the weight gradient, in floating point.
 #pragma once
 
 #include "gradient_tasks.h"
@@ -6,8 +6,8 @@
 namespace moe {
 namespace {
 
-// One thread's share. A task is a range of one expert's output rows: those columns of `left` are
-// transposed once, then swept over every block of `right`.
+// One thread's wgrad worker. A task is a range of one expert's output rows: those columns of `left`
+// are transposed once, then swept over every block of `right`.
 template <class Product>
 class OuterProductWorker {
  public:
@@ -52,7 +52,7 @@ class OuterProductWorker {
   }
 
  private:
-  // Returns [outputs, stride] words.
+  // Returns left^T as the GEMM's A operand: [outputs, stride] words.
   const Word* transpose_left(const RowList& left, Index outputs, Index stride) {
     const Index width = round_up(outputs, kPanelWidth), depth = left.depth;
     const Index steps = divide_up(depth, Product::kPerWord);

@@ -36,8 +36,9 @@ MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) 
   return sums;
 }
 
-// Adds two steps' products to a row's sums. `row` holds both steps' words, then a start for the
-// 16-bit halves in which they are first added, wrapping. The compiler's own order is 5% slower.
+// Adds two steps' products to a row's sums. `row` holds both steps' words, then the zero-point
+// compensation for the 16-bit halves in which they are first added, wrapping. The compiler's own
+// order is 5% slower.
 MOE_INLINE void dot_int8_pair(Words (&sums)[2], const Words (&columns)[4], const Word* row) {
   const Words ones = Words{} + 0x10001;
   Words a, b, c, d, word;

@@ -14,9 +14,10 @@ namespace {
 
 // A tile's accumulators: rows by vectors. They must all fit in registers.
 constexpr int kTileVectors = 2, kFloatTileRows = 4, kInt8TileRows = 3;
-// Whether dot_int8 is exact only while two neighbouring signed bytes sum to at most 128 in size.
+// Whether dot_int8 is exact only while |a + b| <= 128 for two neighbouring signed bytes a and b.
 constexpr bool kInt8Saturates = false;
-// Added to each byte of a panel: 128 if dot_int8 takes those as unsigned, and 0 if as signed.
+// The zero point, added to each byte of a panel: 128 if dot_int8 takes those as unsigned, and 0 if
+// as signed.
 constexpr Word kPanelByteOffset = 128;
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
