@@ -17,7 +17,7 @@ _aten = torch.ops.aten
 
 class _Curve(NamedTuple):
     value: Callable[[Tensor], Tensor]
-    # Of (gradient, z). Spelt out, since autograd is not available inside a custom operator.
+    # (dy, z) -> dz. Spelt out, since autograd is not available inside a custom operator.
     backward: Callable[[Tensor, Tensor], Tensor]
 
 
@@ -40,9 +40,10 @@ _GATED_CURVES = {"swiglu": "silu", "geglu": "gelu"}
 
 @dataclass(frozen=True)
 class Activation:
-    """curve(gate) * (up + offset), or curve(z) if ungated.
+    """An activation: curve(gate) * (up + offset) for z = [gate, up], or curve(z) if ungated.
 
-    A clamp limits the curve's input from above, and `up` from both sides.
+    `curve` names the elementwise function, such as "silu". A clamp limits its input from above, and
+    `up` from both sides.
     """
 
     curve: str
@@ -80,7 +81,7 @@ class Activation:
         return value * (up[0] + self.offset) if self.gated else value
 
     def backward(self, z: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient of z, from the activation's."""
+        """dz, given z and the gradient of the activation's output."""
         curve, parts = _CURVES[self.curve], self._clamped(z)
         if self.gated:
             dgate = curve.backward(gradient * (parts[1] + self.offset), parts[0])

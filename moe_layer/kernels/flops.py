@@ -1,4 +1,4 @@
-"""Showing FlopCounterMode the products that kernels compute out of its sight."""
+"""Reporting the kernels' GEMMs to FlopCounterMode, which sees only torch's operators."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -19,12 +19,13 @@ def report_product(rows: int, weights_shape: Sequence[int]) -> None:
 
 
 def counted(kernels: Kernels) -> Kernels:
-    """The kernels, reporting their products if a FlopCounterMode is active."""
+    """The kernels, reporting their GEMMs if a FlopCounterMode is active."""
     return cast(Kernels, _Counted(kernels)) if is_counting_flops() else kernels
 
 
 class _Counted:
-    """A back end's own torch operators are hidden, so that all back ends count the same."""
+    """A proxy for kernels that reports each GEMM. It hides their own torch operators from the
+    counter, so that all back ends count the same."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels

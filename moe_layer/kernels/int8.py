@@ -19,7 +19,7 @@ BLOCK = 128
 GAIN = BLOCK**0.5
 # The longest row whose sum of products of +-127 fits an int32.
 MAX_DEPTH = (2**31 - 1) // 127**2
-# A weight gradient sums over rows. At most this many of them share their scales.
+# Wgrad sums over rows. At most this many of them share one scale per column.
 ROWS_PER_SCALE = 1024
 # One random bit per position in a block. Without signs, a row's mean would become an outlier.
 _SIGN_BITS = 0x9E3779B97F4A7C15F39CC0605CEDC834
@@ -35,15 +35,17 @@ class Int8Rows:
 
 
 def block_runs(depth: int) -> list[tuple[int, int]]:
-    """(columns, block size) of each run: whole blocks, then the powers of two that remain."""
+    """How a row is cut into Hadamard blocks, as (columns, block size): first all the whole blocks,
+    then one for each power of two in what remains."""
     tail = [1 << bit for bit in reversed(range(BLOCK.bit_length() - 1)) if depth >> bit & 1]
     whole = depth // BLOCK * BLOCK
-    return [(whole, BLOCK)] * (whole > 0) + [(size, size) for size in tail]
+    runs = [(whole, BLOCK)] if whole else []
+    return runs + [(size, size) for size in tail]
 
 
 @lru_cache(maxsize=64)
 def rotation_factors(depth: int, device: torch.device) -> Tensor:
-    """Each column's sign, over GAIN and the square root of its block's size."""
+    """What a row is multiplied by before the transform: +-1 / (GAIN * sqrt(block size))."""
     sizes = [size for columns, size in block_runs(depth) for _ in range(columns)]
     signs = [(-1) ** (_SIGN_BITS >> i % BLOCK & 1) for i in range(depth)]
     factors = [sign / (BLOCK * size) ** 0.5 for sign, size in zip(signs, sizes, strict=True)]
@@ -65,7 +67,8 @@ def _hadamard(rows: Tensor) -> Tensor:
 
 
 def quantize(rows: Tensor, rotate: bool, *, bf16_scales: bool = False) -> Int8Rows:
-    """Weights take `bf16_scales`, rounded up, since some accelerators accept no others."""
+    """Symmetric int8 with a scale per row. Weights take `bf16_scales`, which are rounded up to
+    bf16, since some accelerators accept no others."""
     rows, gain = rows.float(), GAIN if rotate else 1
     if rotate:
         rows = _hadamard(rows * rotation_factors(rows.shape[-1], rows.device))

@@ -26,7 +26,7 @@ _WITHOUT_FLOAT64 = ("npu", "mps")
 
 
 def add_up(values: Tensor) -> Tensor:
-    """The sums over the last axis, which is kept."""
+    """sum(-1, keepdim=True) as a pairwise tree, whose order depends on the width alone."""
     while (width := values.shape[-1]) > 1:
         half = width // 2
         pairs = values[..., :half] + values[..., half : 2 * half]
@@ -40,7 +40,7 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def _exp(x: Tensor) -> Tensor:
-    """Of float32 values up to 88. Results below 1e-38 are 0."""
+    """exp(x) for float32 values up to 88. Results below 1e-38 are 0."""
     bounded = x.clamp(min=-88)
     exponent = (bounded * math.log2(math.e)).round()
     rest = bounded - exponent * _LN2_HIGH - exponent * _LN2_LOW
@@ -80,7 +80,8 @@ _GATES: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class InvariantActivation(Activation):
-    """For the back ends that evaluate an activation in torch. The others read only its fields."""
+    """A batch-invariant activation, for back ends that evaluate it in torch. Fused epilogues are
+    invariant already, and read only its fields."""
 
     def curve_of(self, gate: Tensor) -> Tensor:
         is_smooth = self.curve in _GATES

@@ -1,4 +1,4 @@
-"""The forms that experts' weights take, beside one [L, N, D] tensor."""
+"""The experts' weights as kernels take them: one [L, N, D] tensor, a list, or an int8 pack."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class WeightList:
-    """Separate tensors of one shape and dtype, such as a framework's own parameters."""
+    """One [N, D] tensor per expert, as Megatron keeps them, indexed like an [L, N, D] stack."""
 
     tensors: tuple[Tensor, ...]
     transposed: bool = False
@@ -43,8 +43,8 @@ Stack = Tensor | WeightList
 class PackedWeights:
     """Weights in int8, laid out for the kernels whose description is `layout`.
 
-    Int8 rows multiply them as they are. Backward multiplies their `mT`: that of the `source` if it
-    is still there, and else that of the int8 values.
+    Forward's int8 GEMM reads them as they are. Dgrad reads their `mT`, which is that of the
+    floating `source` if that is still there. Otherwise the kernels dequantise the int8 values.
     """
 
     values: Tensor
@@ -64,6 +64,11 @@ class PackedWeights:
         return self.shape[0]
 
     @property
+    def backend(self) -> str:
+        """The `name` of the kernels that made the pack, and that can unpack it."""
+        return self.layout.partition(" ")[0]
+
+    @property
     def mT(self) -> "Tensor | PackedWeights":
         if self.source is not None:
             return self.source.mT
@@ -76,7 +81,7 @@ Weights = Stack | PackedWeights
 
 
 def shape_proxy(weights: Weights) -> Tensor:
-    """A tensor of the weights' shape, dtype and device."""
+    """A tensor of the weights' shape, dtype and device, made without a copy. Ignore its values."""
     if isinstance(weights, PackedWeights):
         return weights.scales.new_empty((), dtype=weights.dtype).expand(weights.shape)
     return weights[0].expand(weights.shape) if isinstance(weights, WeightList) else weights
@@ -84,7 +89,9 @@ def shape_proxy(weights: Weights) -> Tensor:
 
 def store_sums(sums_LND: Tensor, out_LND: Stack, accumulate: bool) -> None:
     """Copies or adds stacked sums to weights' gradients, which may be separate tensors."""
-    separate = isinstance(out_LND, WeightList)
-    for out, sums in zip(out_LND, sums_LND, strict=True) if separate else [(out_LND, sums_LND)]:
-        assert isinstance(out, Tensor)
-        (out.add_ if accumulate else out.copy_)(sums)
+    store = Tensor.add_ if accumulate else Tensor.copy_
+    if isinstance(out_LND, WeightList):
+        for out, sums in zip(out_LND, sums_LND, strict=True):
+            store(out, sums)
+    else:
+        store(out_LND, sums_LND)

@@ -1,11 +1,14 @@
-"""What a back end supplies. Kernels know nothing of ranks or autograd, and check nothing.
+"""What a back end supplies: grouped GEMMs with fused epilogues, for forward, dgrad and wgrad.
 
-Shapes: T tokens, K routes per token, R sorted rows, L experts, D inputs and N outputs of a matmul,
-H hidden size, I expert width, Z = 2I if the activation is gated, else I.
+Kernels know nothing of ranks or autograd. Callers check the arguments, except those of `infer`.
 
-A matmul is in int8 just when its rows are `Int8Rows`; its weights are then quantised alike, on the
-way, even a pack's `mT`. Floating operands may differ in dtype. Sums are made in `sum_dtype`, in a
-fixed order.
+Shapes: T tokens, K routes per token, R rows (routes, sorted by expert), L experts, D inputs and
+N outputs of a GEMM, H hidden size, I expert width, Z = 2I if the activation is gated, else I.
+Expert e owns rows offsets[e] to offsets[e + 1]. z is the activation's input.
+
+A GEMM runs in int8 exactly when its rows are `Int8Rows`. Its weights are then quantised in the same
+way, on the fly, unless they are an untransposed `PackedWeights`. Floating operands may differ in
+dtype. Sums are accumulated in `sum_dtype`, without atomics, so a call always gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -24,7 +27,8 @@ Rows = Tensor | Int8Rows
 
 
 class OuterProduct(NamedTuple):
-    """Sorted row r contributes left[left_gather[r]]^T right[right_gather[r]]; None gathers r."""
+    """One term of wgrad. Row r adds left[left_gather[r]]^T right[right_gather[r]] to the gradient
+    of its expert. Without a gather, a side's row r is read."""
 
     left: Tensor
     right: Tensor
@@ -34,35 +38,44 @@ class OuterProduct(NamedTuple):
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The accumulators' dtype, for operands of this one."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Kernels(Protocol):
-    """A back end inherits from this, and so gets the last four methods unless it has better."""
+    """A back end's kernels. A subclass inherits working defaults for the last four methods."""
 
-    # The back end's name, and its instruction set if it has a choice.
+    # The back end, as `select` takes it: "reference", "cpu", "triton" or "ascend".
+    name: str
+    # For display: the name, and any instruction set or chip, as in "cpu (avx2)". It is also the
+    # `layout` of the packs that these kernels make, which pickles store, so it must not change.
     description: str
-    # Whether there may be more sorted rows than offsets[-1], so that the host need not know that
-    # number. Spare rows are never read. Results have them too, holding anything.
+    # Whether a floating `matmul` of a single group into float32 sums a row in the same order in
+    # any batch. A router's logits are then batch-invariant as they are.
+    has_fixed_order: bool = False
+    # Whether there may be more rows than offsets[-1], so that the host need not read that number
+    # from the device. These spare rows are never read. Results have them too, holding anything.
     supports_padded_rows: bool
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The fastest dtype, of 16 bits or more, for the backward products of an int8 forward."""
+        """The fastest dtype, of 16 bits or more, for dgrad and wgrad after an int8 forward."""
 
-    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows: ...
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+        """Symmetric int8 with a scale per row, after a block Hadamard rotation if asked."""
 
-    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor: ...
+    def dequantize(self, x_TD: Int8Rows, dtype: torch.dtype) -> Tensor:
+        """The inverse of `quantize`, which also undoes the rotation."""
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
-        """Quantises once, for several calls. `gated` weights are for a gated `gate_up`."""
+        """Quantises and lays out weights ahead of time. `gated` ones are for a gated `gate_up`."""
 
     def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
-        """One expert's [N, D] rows."""
+        """One expert's [N, D] int8 matrix, in row-major order again."""
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        """sums[t] += probs[t, k] * rows[slots[t, k]], in k order, skipping slots of -1."""
+        """Combine: sums[t] += probs[t, k] * rows[slots[t, k]], in k order, skipping slots of -1."""
 
     def matmul(
         self,
@@ -72,12 +85,12 @@ class Kernels(Protocol):
         dtype: torch.dtype,
         gather_R: Tensor | None = None,
     ) -> Tensor:
-        """[R, N]: each sorted row, or rows[gather[r]], times its expert's weights, transposed."""
+        """The grouped GEMM, [R, N]: row r, or rows[gather[r]], times its expert's W^T."""
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        """Adds each row of `matmul` to its token's sums."""
+        """`matmul` and combine in one: adds each row of the GEMM to its token's sums."""
 
     def gate_up(
         self,
@@ -108,26 +121,31 @@ class Kernels(Protocol):
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """dz [R, Z], prob * activation(z) [R, I] and dprobs [R], from dy W^T + term. If dy is int8,
-        the first two are in bf16 or fp32."""
+        """The down projection's dgrad, dy[token] W^T + term, and the activation's backward.
+
+        Returns dz [R, Z], the recomputed prob * activation(z) [R, I] that wgrad needs, and
+        dprobs [R]. If dy is int8, the first two are in bf16 or fp32. `term` is an adapter's dgrad.
+        """
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
-        """Sets out[e], or adds to it, the sum over all terms and over expert e's rows."""
+        """Wgrad: the sum over all terms and over expert e's rows, stored in out[e] or added."""
 
     def int8_weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
     ) -> None:
-        """`weight_gradient`, with each column of an expert's rows quantised as a row would be.
+        """Wgrad in int8. It sums over an expert's rows, so each of their columns is quantised.
 
-        The reference cuts a column every `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
+        The reference has a scale per `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
         """
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
+        """[T, k]: the ids of each row's highest scores, best first. Ties go to the lower id."""
         return routing.top_k(scores_TE, k)
 
     def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
+        """`Routes.sort`. `spare` is honoured only by kernels that support padded rows."""
         return Routes.sort(expert_ids, num_experts, spare and self.supports_padded_rows)
 
     def infer(
@@ -138,8 +156,9 @@ class Kernels(Protocol):
         packs: Sequence[PackedWeights],
         activation: Activation,
     ) -> Tensor | None:
-        """One rank's whole forward pass in one call, or None if there is no such short way. Its
-        arguments are unchecked: it raises TypeError or ValueError for what it cannot take."""
+        """The inference fast path: one rank's whole forward pass on packed gate_up and down
+        weights, or None if the back end has none. No caller has checked the arguments, so it must
+        do that itself, and raise TypeError or ValueError for what it cannot take."""
         return None
 
     def invariant_form(self) -> "Kernels":

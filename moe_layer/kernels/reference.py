@@ -28,7 +28,7 @@ def integer_matmul(left_RD: Tensor, right_ND: Tensor) -> Tensor:
 
 
 def _spans(offsets: Tensor, gather: Tensor | None) -> Iterator[slice | Tensor]:
-    """For each expert, what selects its rows."""
+    """For each expert, the index of its rows: a slice, or its part of the gather."""
     for first, last in pairwise(offsets.tolist()):
         yield slice(first, last) if gather is None else gather[first:last]
 
@@ -60,11 +60,13 @@ def _multiply(rows: Rows, span: slice | Tensor, weights: Weights, expert: int) -
 
 
 def rows_by_expert(terms: Sequence[OuterProduct]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each expert's left and right rows, from one term after another."""
-    lefts = [map(t.left.__getitem__, _spans(t.offsets, t.left_gather)) for t in terms]
-    rights = [map(t.right.__getitem__, _spans(t.offsets, t.right_gather)) for t in terms]
-    for _ in terms[0].offsets[1:]:
-        yield torch.cat([*map(next, lefts)]), torch.cat([*map(next, rights)])
+    """Each expert's two wgrad operands: its left and right rows, concatenated over the terms."""
+    left_spans = [list(_spans(term.offsets, term.left_gather)) for term in terms]
+    right_spans = [list(_spans(term.offsets, term.right_gather)) for term in terms]
+    for expert in range(len(terms[0].offsets) - 1):
+        lefts = [term.left[spans[expert]] for term, spans in zip(terms, left_spans, strict=True)]
+        rights = [term.right[spans[expert]] for term, spans in zip(terms, right_spans, strict=True)]
+        yield torch.cat(lefts), torch.cat(rights)
 
 
 def _grouped(rows: Rows, weights: Weights, offsets: Tensor, gather: Tensor | None) -> Tensor:
@@ -80,7 +82,9 @@ def saved_z(z: Tensor, z_dtype: torch.dtype | None, z_out: Tensor | None) -> Ten
 
 
 class ReferenceKernels(Kernels):
-    description = "reference"
+    """The protocol in torch operators, one expert at a time. It defines the int8 bits."""
+
+    name = description = "reference"
     supports_padded_rows = False
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -110,7 +114,9 @@ class ReferenceKernels(Kernels):
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        for k, slots in enumerate(slots_TK.T if len(rows_RD) else ()):
+        if not len(rows_RD):
+            return
+        for k, slots in enumerate(slots_TK.T):
             terms = rows_RD[slots].to(sums_TD.dtype)
             if probs_TK is not None:
                 terms *= probs_TK[:, k, None]

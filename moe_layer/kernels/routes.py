@@ -9,10 +9,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Routes:
-    """Row r is the route in flat slot order[r] of a [num_tokens, top_k] table.
+    """The permutation that sorts tokens by expert, as the rows of a grouped GEMM.
 
+    A *slot* is a place in the router's [num_tokens, top_k] table. Row r is flat slot order[r].
     Rows go by expert, then by slot. Expert e owns rows offsets[e] to offsets[e + 1]. Any rows
-    from offsets[-1] on are spare: they stand for the unused slots.
+    from offsets[-1] on are *spare*: padding that stands for the unused slots.
     """
 
     order: Tensor  # [R] int64
@@ -56,7 +57,7 @@ class Routes:
 
     @property
     def slots(self) -> Tensor:
-        """[num_tokens, top_k]: each slot's row, or -1."""
+        """[num_tokens, top_k]: the inverse permutation, which is each slot's row, or -1."""
         rows = self._unless_spare(torch.arange(len(self), device=self.order.device), -1)
         slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(0, self.order, rows)
         return slots.view(self.num_tokens, self.top_k)
@@ -66,7 +67,7 @@ class Routes:
         return values_R.where(rows < self.offsets[-1], otherwise)
 
     def put(self, table: Tensor, values_R: Tensor) -> None:
-        """The reverse of `pick`. Spare rows put zeros."""
+        """Scatters each row's value to its slot of a [num_tokens, top_k] table; 0 if spare."""
         table.view(-1).scatter_(0, self.order, self._unless_spare(values_R, 0))
 
     def pick(self, table: Tensor) -> Tensor:

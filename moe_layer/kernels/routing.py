@@ -24,7 +24,8 @@ def top_k(scores: Tensor, k: int) -> Tensor:
 
 
 def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) -> Tensor:
-    """Only among the groups whose best k // top_groups scores have the highest sums."""
+    """Group-limited `top_k`: only among the `top_groups` groups of experts whose best
+    k // top_groups scores have the highest sums."""
     grouped = scores.unflatten(1, (num_groups, -1))
     group_scores = add_up(grouped.topk(max(1, k // top_groups), dim=2).values)[..., 0]
     groups = top_k(group_scores, top_groups).sort(dim=1).values
@@ -34,7 +35,7 @@ def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) ->
 
 
 def pick(values: Tensor, ids: Tensor) -> Tensor:
-    """values.gather(1, ids)."""
+    """values.gather(1, ids). When traced it is a masked sum, whose backward has no scatter."""
     if not is_tracing():
         return values.gather(1, ids)
     return values[:, None].where(_one_hot(ids, values.shape[1]), 0).sum(2)
@@ -45,7 +46,7 @@ def _one_hot(ids: Tensor, choices: int) -> Tensor:
 
 
 def count_routes(expert_ids: Tensor, num_experts: int) -> Tensor:
-    """[num_experts] int64. Ids of -1 are left out."""
+    """[num_experts] int64: how many routes go to each expert. Ids of -1 are left out."""
     if is_tracing():
         return _one_hot(expert_ids, num_experts).sum((0, 1))
     ids = expert_ids.flatten() + 1
@@ -55,7 +56,9 @@ def count_routes(expert_ids: Tensor, num_experts: int) -> Tensor:
 def capacity(routes: Tensor, share: float) -> Tensor:
     """ceil(routes * share), in integers. The share is rounded down, since in floating point
     1.2 * 100 / 8 comes out above 15."""
-    return -(routes * -max(1, int(min(share, 1) * 2**36)) >> 36)
+    bits = 36
+    fixed_point_share = max(1, int(min(share, 1) * 2**bits))
+    return -(routes * -fixed_point_share >> bits)  # a shift rounds down, so negate to round up
 
 
 def over_capacity(expert_ids: Tensor, capacity: Tensor) -> Tensor:

@@ -34,6 +34,14 @@ def test_the_forced_instruction_set_is_the_one_that_runs(isa):
     assert kernels_of("cpu").description == f"cpu ({isa})"
 
 
+def test_kernels_and_their_packs_name_the_back_end(backend):
+    kernels = kernels_of(backend)
+    pack = kernels.pack(torch.randn(2, 16, 16), True, False)
+    assert kernels.name == pack.backend == backend
+    assert pack.layout == kernels.description
+    assert kernels.has_fixed_order == (backend == "cpu")
+
+
 @pytest.mark.parametrize("depth", [1, 7, 128, 200, 383])
 def test_rotation_is_orthogonal(depth):
     rotation = int8.dequantize(Int8Rows(torch.eye(depth).char(), torch.ones(depth), rotated=True))

@@ -1,4 +1,4 @@
-"""Products by `npu_grouped_matmul`, in the forms that it takes.
+"""Grouped GEMMs by `npu_grouped_matmul`, in the forms that it takes.
 
 Groups are given as prefix sums on the device, so the host reads nothing. Rows past the last group
 are not read, and their results are not written.
@@ -57,7 +57,7 @@ def _by_rows(rows: Tensor, weights: list[Tensor], offsets: Tensor, **scaling: ob
 
 
 def float_matmul(rows_RD: Tensor, weights_LND: Stack, offsets: Tensor) -> Tensor:
-    """[R, N], in the dtype of the rows."""
+    """The floating grouped GEMM: [R, N], in the dtype of the rows."""
     return _by_rows(rows_RD, _listed(weights_LND.mT, rows_RD.dtype), offsets)
 
 
@@ -83,14 +83,14 @@ def per_row(table_LN: Tensor, offsets: Tensor, rows: int) -> Tensor:
 
 
 def outer_product(left_RN: Tensor, right_RD: Tensor, offsets: Tensor) -> Tensor:
-    """[L, N, D], in the operands' dtype: left^T right over each group. An empty one gives zeros."""
+    """Wgrad, [L, N, D] in the operands' dtype: left^T right over each group, or 0 if empty."""
     return torch_npu().npu_grouped_matmul(
         [left_RN.t()], [right_RD], group_list=offsets[1:], group_type=_GROUPS_OF_DEPTH, split_item=3
     )[0]
 
 
 def add_outer_product(sums_LND: Tensor, left_RN: Tensor, right_RD: Tensor, offsets: Tensor) -> None:
-    """The sums are contiguous and in fp32, and no product is rounded on its way to them."""
+    """Adds wgrad to contiguous fp32 sums, without rounding it to 16 bits on the way."""
     if left_RN.dtype == torch.float32:
         sums_LND += outer_product(left_RN, right_RD, offsets)
     else:

@@ -16,21 +16,23 @@ from ..reference import ReferenceKernels
 from ..routes import Routes
 from .kernels import AscendKernels
 
-_PLAIN = ReferenceKernels()
+_REFERENCE = ReferenceKernels()
 
 
 class InvariantKernels(AscendKernels):
+    """Keeps the NPU's exact int8 GEMM, but quantises and combines as the reference does."""
+
     def __init__(self) -> None:
         super().__init__()
         self.description += ", invariant"
 
     def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
-        return _PLAIN.quantize(x_TD, rotate)
+        return _REFERENCE.quantize(x_TD, rotate)
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
-        return replace(_PLAIN.pack(weights_LND, rotate, gated), layout=self.description)
+        return replace(_REFERENCE.pack(weights_LND, rotate, gated), layout=self.description)
 
-    def _matching(self, weights: Weights, rows: Rows) -> Weights:
+    def _weights_operand(self, weights: Weights, rows: Rows) -> Weights:
         if isinstance(rows, Tensor) or isinstance(weights, PackedWeights):
             return weights
         return self.pack(weights, rows.rotated, False)
@@ -38,7 +40,7 @@ class InvariantKernels(AscendKernels):
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        _PLAIN.sum_rows(rows_RD, slots_TK, probs_TK, sums_TD)
+        _REFERENCE.sum_rows(rows_RD, slots_TK, probs_TK, sums_TD)
 
     def matmul(
         self,
@@ -48,12 +50,14 @@ class InvariantKernels(AscendKernels):
         dtype: torch.dtype,
         gather_R: Tensor | None = None,
     ) -> Tensor:
-        return super().matmul(rows, self._matching(weights_LND, rows), offsets, dtype, gather_R)
+        return super().matmul(
+            rows, self._weights_operand(weights_LND, rows), offsets, dtype, gather_R
+        )
 
     def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
-        return super()._project(x_TD, self._matching(weights_LND, x_TD), routes)
+        return super()._project(x_TD, self._weights_operand(weights_LND, x_TD), routes)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        super().matmul_sum(rows_RD, self._matching(weights_LND, rows_RD), routes, sums_TN)
+        super().matmul_sum(rows_RD, self._weights_operand(weights_LND, rows_RD), routes, sums_TN)

@@ -19,7 +19,7 @@ from ..routes import Routes
 from . import grouped, permutation, quantization, runtime
 
 _SWIGLU = Activation.named("swiglu")
-_PLAIN = ReferenceKernels()  # for shapes beyond the grouped operators' limits
+_REFERENCE = ReferenceKernels()  # for shapes beyond the grouped operators' limits
 
 
 def _activated(activation: Activation, z: Tensor) -> Tensor:
@@ -43,8 +43,9 @@ def _operands(term: OuterProduct) -> tuple[Tensor, Tensor, Tensor]:
     return left, right, term.offsets
 
 
-def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """In `dtype` or wider; without one, as wide as floating rows or as int8 rows' weights."""
+def _gemm(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """The grouped GEMM, in `dtype` or wider. Without one, the result has the dtype of floating
+    rows, or for int8 rows is as wide as the weights."""
     height = len(rows if isinstance(rows, Tensor) else rows.values)
     if isinstance(rows, Tensor):
         dtype = torch.promote_types(rows.dtype, dtype or rows.dtype)
@@ -53,7 +54,7 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
     if not height:
         return offsets.new_empty(0, weights.shape[1], dtype=dtype)
     if not grouped.fits(weights.shape):
-        live = _PLAIN.matmul(rows, weights, offsets, dtype)
+        live = _REFERENCE.matmul(rows, weights, offsets, dtype)
         return F.pad(live, (0, 0, 0, height - len(live)))
 
     if isinstance(weights, PackedWeights):
@@ -68,6 +69,9 @@ def _product(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype |
 
 
 class AscendKernels(Kernels):
+    """Permute, grouped GEMM, activation and unpermute, each as an operator of torch_npu."""
+
+    name = "ascend"
     supports_padded_rows = True
 
     def __init__(self) -> None:
@@ -94,7 +98,7 @@ class AscendKernels(Kernels):
         )
 
     def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
-        return _PLAIN.unpack(weights_LND, expert)
+        return _REFERENCE.unpack(weights_LND, expert)
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
@@ -109,16 +113,16 @@ class AscendKernels(Kernels):
         dtype: torch.dtype,
         gather_R: Tensor | None = None,
     ) -> Tensor:
-        return _product(permutation.gather(rows, gather_R), weights_LND, offsets, dtype).to(dtype)
+        return _gemm(permutation.gather(rows, gather_R), weights_LND, offsets, dtype).to(dtype)
 
     def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
         """[R, N]: each route's token times its expert's weights, transposed."""
-        return _product(permutation.permute(x_TD, routes), weights_LND, routes.offsets, None)
+        return _gemm(permutation.permute(x_TD, routes), weights_LND, routes.offsets, None)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        products = _product(rows_RD, weights_LND, routes.offsets, None)
+        products = _gemm(rows_RD, weights_LND, routes.offsets, None)
         dtype = torch.float32 if shape_proxy(weights_LND).dtype == torch.float32 else products.dtype
         permutation.unpermute(products.to(dtype), routes, sums_TN)
 
@@ -168,7 +172,7 @@ class AscendKernels(Kernels):
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
         if not grouped.fits(out_LND.shape):
-            _PLAIN.weight_gradient(terms, out_LND, accumulate)
+            _REFERENCE.weight_gradient(terms, out_LND, accumulate)
             return
         like = shape_proxy(out_LND)
         terms = [t for t in terms if len(t.left if t.left_gather is None else t.left_gather)]
@@ -193,15 +197,15 @@ class AscendKernels(Kernels):
 
 
 class SortedRowKernels(AscendKernels):
-    """For tokens that are routes already: row r is token r, so nothing is permuted."""
+    """For rows that the vendor's dispatch has sorted by expert already, so nothing is permuted."""
 
     def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
-        return _product(x_TD, weights_LND, routes.offsets, None)
+        return _gemm(x_TD, weights_LND, routes.offsets, None)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        sums_TN += _product(rows_RD, weights_LND, routes.offsets, None)
+        sums_TN += _gemm(rows_RD, weights_LND, routes.offsets, None)
 
 
 def kernels_for(device: torch.device) -> AscendKernels:

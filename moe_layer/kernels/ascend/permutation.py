@@ -44,8 +44,9 @@ def add_rows(
     sums_TD: Tensor,
     last_is_zero: bool = False,
 ) -> None:
-    """The operator knows no unused slots, so they point at a row of zeros. It is appended, at the
-    price of a copy, unless the caller says that the last row is one wherever it is needed."""
+    """Combine by the vendor's unpermute. That knows no unused slots, so they point at a row of
+    zeros. One is appended, at the price of a copy, unless `last_is_zero` promises that the last row
+    is zero whenever a slot is unused."""
     if not len(rows_RD) or not slots_TK.numel():
         return
     if not _fits(*slots_TK.shape):
@@ -59,7 +60,7 @@ def add_rows(
 
 
 def unpermute(rows_RD: Tensor, routes: Routes, sums_TD: Tensor) -> None:
-    """Adds each row to its token's sums. The rows are given away."""
+    """Adds each row to its token's sums. It may overwrite the rows."""
     # With a row for every slot, the last row is spare just when some slot is unused.
     whole = len(routes) == routes.num_tokens * routes.top_k
     if whole:

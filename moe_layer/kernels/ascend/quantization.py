@@ -23,29 +23,31 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 @lru_cache(maxsize=64)
-def _unrotation(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The matrix that turns a block, or a tail, back. Its transpose turns it."""
+def _inverse_rotation(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The inverse Hadamard rotation of a block, or of a tail. Its transpose is the rotation."""
     with torch.inference_mode(False):
         identity = torch.eye(size, dtype=torch.int8, device="cpu")
         units = Int8Rows(identity, identity.diagonal().float(), rotated=True)
         return int8.dequantize(units).to(device, dtype)
 
 
-def _turned(rows: Tensor, back: bool = False) -> Tensor:
-    def turn(columns: Tensor, size: int) -> Tensor:
-        matrix = _unrotation(size, rows.dtype, rows.device)
+def _rotated(rows: Tensor, back: bool = False) -> Tensor:
+    def rotate_blocks(columns: Tensor, size: int) -> Tensor:
+        matrix = _inverse_rotation(size, rows.dtype, rows.device)
         return (columns.reshape(-1, size) @ (matrix if back else matrix.T)).view(columns.shape)
 
     depth = rows.shape[-1]
     tail = depth % BLOCK
     if tail in (0, depth):
-        return turn(rows, tail or BLOCK)
-    return torch.cat([turn(rows[..., :-tail], BLOCK), turn(rows[..., -tail:], tail)], dim=-1)
+        return rotate_blocks(rows, tail or BLOCK)
+    return torch.cat(
+        [rotate_blocks(rows[..., :-tail], BLOCK), rotate_blocks(rows[..., -tail:], tail)], dim=-1
+    )
 
 
 def _prepared(rows: Tensor, rotate: bool) -> Tensor:
     rows = rows.to(working_dtype(rows.dtype))
-    return (_turned(rows) if rotate else rows).contiguous()
+    return (_rotated(rows) if rotate else rows).contiguous()
 
 
 def _rounded(rows: Tensor, rotated: bool, bf16_scales: bool) -> Int8Rows:
@@ -84,5 +86,5 @@ def quantize_weights(weights_LND: Stack, rotate: bool) -> Int8Rows:
 
 def dequantize(rows: Int8Rows, dtype: torch.dtype) -> Tensor:
     values = rows.values.to(working_dtype(dtype) if dtype != torch.float16 else torch.float32)
-    values = _turned(values, back=True) if rows.rotated else values
+    values = _rotated(values, back=True) if rows.rotated else values
     return values.mul_(rows.scales[..., None]).to(dtype)

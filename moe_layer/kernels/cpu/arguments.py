@@ -21,18 +21,20 @@ native = importlib.import_module(f"{__package__}._native")
 
 
 def capsule(tensor: Tensor) -> Any:
-    """The only way for a tensor into native code. It takes a tenth of the time of the tensor."""
+    """A tensor as a DLPack capsule, which the bindings take ten times as fast as a tensor."""
     return to_dlpack(readable(tensor))
 
 
-def handed(argument: Any) -> Any:
+def as_native(argument: Any) -> Any:
+    """The argument with each tensor as a capsule, in tuples and lists too."""
     if isinstance(argument, Tensor):
         return capsule(argument)
-    return type(argument)(map(handed, argument)) if type(argument) in (tuple, list) else argument
+    return type(argument)(map(as_native, argument)) if type(argument) in (tuple, list) else argument
 
 
 def call(kernel: Callable[..., None], *arguments: Any) -> None:
-    kernel(*map(handed, arguments), torch.get_num_threads())
+    """Runs a native kernel on torch's number of threads."""
+    kernel(*map(as_native, arguments), torch.get_num_threads())
 
 
 def as_optional(tensor: Tensor | None) -> Tensor | None:
@@ -78,10 +80,11 @@ def as_arrays(stack: Stack) -> list[Any]:
 
 
 def as_floating(weights: Stack, gated: bool, rotate: bool) -> Any:
+    """Unpacked weights. A transposed view, as dgrad has, is passed without a copy."""
     *_, down, across = (weights[0] if isinstance(weights, WeightList) else weights).stride()
     transposed = down == 1 and across > 1
     arrays = as_arrays(weights.mT if transposed else weights)
-    rotation = handed(as_rotation(rotate, weights.shape[2]))
+    rotation = as_native(as_rotation(rotate, weights.shape[2]))
     return native.Weights(arrays, [], transposed, gated, rotation)
 
 
@@ -91,8 +94,8 @@ def as_weights(weights: Weights, rows: Rows, gated: bool = False) -> Any:
     return as_floating(weights, gated, isinstance(rows, Int8Rows) and rows.rotated)
 
 
-def finished_product(product_RN: Tensor, weights: Weights, gated: bool) -> Any:
-    """Stands for weights whose product with the rows is known, so that only the epilogue runs."""
+def as_finished_gemm(product_RN: Tensor, weights: Weights, gated: bool) -> Any:
+    """Passes a GEMM's result in place of its weights, so that only the native epilogue runs."""
     return native.Weights(capsule(product_RN), len(weights), weights.shape[2], gated)
 
 
@@ -100,10 +103,13 @@ _native_packs: "WeakKeyDictionary[PackedWeights, Any]" = WeakKeyDictionary()
 
 
 def as_packed(pack: PackedWeights) -> Any:
+    """A pack's native view, which is made once for the pack's life."""
     if (known := _native_packs.get(pack)) is None:
-        outputs, depth = pack.shape[:0:-1] if pack.transposed else pack.shape[1:]
+        _, outputs, depth = pack.shape
+        if pack.transposed:  # the native side takes the shape as it was packed
+            outputs, depth = depth, outputs
         rotations = (as_rotation(pack.rotated, size) for size in (depth, pack.shape[2]))
-        storage = handed((pack.values, pack.scales))
+        storage = as_native((pack.values, pack.scales))
         known = native.Weights(*storage, outputs, depth, pack.transposed, pack.gated, *rotations)
         _native_packs[pack] = known
     return known

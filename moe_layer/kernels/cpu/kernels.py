@@ -1,5 +1,6 @@
 """The native CPU kernels. This side allocates and lays out; csrc/ checks and computes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .arguments import (
     as_floating,
     as_gathered,
     as_matrix,
+    as_native,
     as_optional,
     as_packed,
     as_results,
@@ -26,17 +28,16 @@ from .arguments import (
     as_weights,
     call,
     capsule,
-    handed,
     native,
 )
 
 _CACHE_LINE = 64
-# Those whose kPanelByteOffset is 0. The other instruction sets store each weight plus 128.
+# The pack layouts whose zero point, kPanelByteOffset, is 0. The others store each weight plus 128.
 _SIGNED_LAYOUTS = ("cpu (neon_dot)", "cpu (neon_i8mm)")
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, fastest first."""
+    """The instruction sets that this CPU runs, fastest first."""
     return [each.name for each in native.instruction_sets()]
 
 
@@ -50,8 +51,13 @@ def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
 
 
 class CpuKernels(Kernels):
-    """For float32, bfloat16 and float16 tensors."""
+    """The C++ kernels of one instruction set, for float32, bfloat16 and float16 tensors.
 
+    csrc/api.h has a picture of their packed weights.
+    """
+
+    name = "cpu"
+    has_fixed_order = True
     supports_padded_rows = False
 
     def __init__(self, instruction_set: str) -> None:
@@ -59,17 +65,20 @@ class CpuKernels(Kernels):
         self.description = f"cpu ({instruction_set})"
 
     def _empty_operand(self, rows: int, width: int, source: Rows) -> Tensor:
-        """Rows that the next matmul reads in place: an odd number of cache lines apart, so that
-        neighbours fall into different cache sets."""
+        """A result that the next GEMM can read in place. Its rows lie an odd number of cache lines
+        apart, so that neighbours fall into different cache sets."""
         in_bf16 = isinstance(source, Int8Rows) or (
             source.dtype == torch.bfloat16 and self._native.multiplies_bf16
         )
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         per_line = _CACHE_LINE // dtype.itemsize
-        return _empty(rows, (-(-width // per_line) | 1) * per_line, dtype=dtype)[:, :width]
+        lines = math.ceil(width / per_line) | 1
+        return _empty(rows, lines * per_line, dtype=dtype)[:, :width]
 
-    def _factor(self, rows: Rows, weights: Weights, routes: Routes, gated: bool = False) -> Any:
-        """What a kernel with an epilogue multiplies the routes' rows by."""
+    def _weights_operand(
+        self, rows: Rows, weights: Weights, routes: Routes, gated: bool = False
+    ) -> Any:
+        """The weights for `gate_up` or `down_backward`. The AMX subclass does their GEMM here."""
         return as_weights(weights, rows, gated)
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -101,11 +110,12 @@ class CpuKernels(Kernels):
         )
 
     def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
-        """Reads any instruction set's panels."""
+        """Reads any instruction set's panels, so that a pack can move between CPUs."""
         _, outputs, depth = weights_LND.shape
         parts = 2 if weights_LND.gated else 1
 
         def rows_of(columns: Tensor) -> Tensor:
+            """Undoes the bands' interleaving of gate and up, and drops their padding."""
             halves = columns.unflatten(0, (-1, parts, native.BAND // parts)).transpose(0, 1)
             return halves.flatten(1, 2)[:, : outputs // parts].flatten(0, 1)
 
@@ -176,7 +186,7 @@ class CpuKernels(Kernels):
         call(
             self._native.gate_up,
             *as_gathered(x_TH, routes.tokens),
-            self._factor(x_TH, weights_LZH, routes, activation.gated),
+            self._weights_operand(x_TH, weights_LZH, routes, activation.gated),
             as_optional(bias_LZ),
             as_optional(term_RZ),
             routes.offsets,
@@ -196,7 +206,7 @@ class CpuKernels(Kernels):
         packs: Sequence[PackedWeights],
         activation: Activation,
     ) -> Tensor:
-        """Takes only ids that are contiguous int64."""
+        """The native code checks the arguments. The ids must be contiguous int64."""
         sums = torch.empty(x_TH.shape, dtype=torch.float32, device="cpu")
         arrays = map(capsule, (x_TH, expert_ids, probs))
         weights = map(as_packed, packs)
@@ -206,13 +216,13 @@ class CpuKernels(Kernels):
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
         ids = _empty(len(scores_TE), k, dtype=torch.int64)
-        native.top_k(*handed((as_matrix(scores_TE), ids)))
+        native.top_k(*as_native((as_matrix(scores_TE), ids)))
         return ids
 
     def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
         order = _empty(expert_ids.numel(), dtype=torch.int64)
         offsets = _empty(num_experts + 1, dtype=torch.int64)
-        rows = native.sort_routes(*handed((expert_ids.long().contiguous(), order, offsets)))
+        rows = native.sort_routes(*as_native((expert_ids.long().contiguous(), order, offsets)))
         order = order if rows == len(order) else order[:rows].clone()
         return Routes(order, offsets, *expert_ids.shape)
 
@@ -225,8 +235,8 @@ class CpuKernels(Kernels):
         activation: Activation,
         keeps_z: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """`gate_up` of a dense layer, whose halves are read where they lie. Results are in x's
-        dtype. This is not part of the protocol: elsewhere the layer's own forward is as fast."""
+        """`gate_up` of a dense layer, whose gate and up weights are two tensors. Results are in
+        x's dtype. It is outside the protocol: elsewhere the layer's own forward is as fast."""
         tokens, width = len(x_TH), len(gate_IH)
         hidden = _empty(tokens, width, dtype=x_TH.dtype)
         z = _empty(tokens, 2 * width, dtype=x_TH.dtype) if keeps_z else None
@@ -271,7 +281,7 @@ class CpuKernels(Kernels):
         call(
             self._native.down_backward,
             *as_gathered(dy_TH, routes.tokens),
-            self._factor(dy_TH, weights_LIH, routes),
+            self._weights_operand(dy_TH, weights_LIH, routes),
             as_optional(term_RI),
             routes.offsets,
             probs_R.contiguous(),

@@ -72,7 +72,7 @@ class Located(NamedTuple):
 
 
 def is_addressable(stack: Stack) -> bool:
-    """Whether `locate` takes it as it is."""
+    """Whether one pointer or address table and one set of strides describe it without a copy."""
     if not isinstance(stack, WeightList):
         return True
     strides = stack.tensors[0].stride()

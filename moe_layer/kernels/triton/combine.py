@@ -1,4 +1,4 @@
-"""Summing rows into their tokens. Each token fetches its own, in k order, so none are scattered."""
+"""Combine: each token gathers its rows and sums them in k order, so no atomics are needed."""
 
 import triton
 import triton.language as tl

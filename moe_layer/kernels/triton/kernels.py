@@ -14,26 +14,27 @@ from ..int8 import Int8Rows
 from ..matrices import PackedWeights, Stack, WeightList, Weights, shape_proxy
 from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
-from . import combine, int8_outer_products, outer_products, products, quantization, tiles
+from . import combine, gemm, int8_wgrad, quantization, tiles, wgrad
 from .addresses import addressable, dense, dense_or_none, locate
 from .launch import Launcher
 
-_THIN = 64
-# Of values that backward rounds to int8 next, where range matters and precision does not.
+_THIN = 64  # weights with a side this short are adapters or biases
+# The dtype of values that backward quantises next, where range matters and precision does not.
 _BEFORE_INT8 = torch.bfloat16
 
 
-class _Product(NamedTuple):
-    """What all the kernels in `products` are launched with."""
+class _GemmLaunch(NamedTuple):
+    """The grid, leading arguments and options that all the kernels in `gemm` take."""
 
     grid: tuple[int]
     arguments: tuple[Any, ...]
     options: dict[str, int]
-    held: Stack  # what the arguments' table points to
+    held: Stack  # keeps alive the weights that the arguments' address table points to
 
 
-def _carrier_dtype(rows: Rows, weights: Weights) -> torch.dtype:
-    """Of a product between two kernels. Only bf16 has float32's range in half the bytes."""
+def _intermediate_dtype(rows: Rows, weights: Weights) -> torch.dtype:
+    """The dtype of a GEMM's result that another kernel reads: bf16 if the model is in it, or else
+    float32, since fp16 lacks the range."""
     dtype = shape_proxy(weights).dtype if isinstance(rows, Int8Rows) else rows.dtype
     return dtype if dtype == torch.bfloat16 else torch.float32
 
@@ -57,8 +58,9 @@ def _warn_of_slow_int8(architecture: str) -> None:
 
 
 class TritonKernels(Kernels):
-    """For float32, bfloat16 and float16 tensors."""
+    """The Triton kernels on one device, for float32, bfloat16 and float16 tensors."""
 
+    name = "triton"
     supports_padded_rows = True
 
     def __init__(self, launch: Launcher) -> None:
@@ -68,7 +70,7 @@ class TritonKernels(Kernels):
     def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._launch.device)
 
-    def _matching(
+    def _weights_operand(
         self, weights: Weights, rows: Rows, offsets: Tensor
     ) -> tuple[Stack, Tensor | None]:
         """The weights in the form that multiplies these rows, and their scales if that is int8."""
@@ -90,7 +92,7 @@ class TritonKernels(Kernels):
             return weights.to(rows.dtype), None
         return addressable(weights), None
 
-    def _product(
+    def _plan_gemm(
         self,
         job: tiles.Job,
         rows: Rows,
@@ -99,12 +101,15 @@ class TritonKernels(Kernels):
         offsets: Tensor,
         parts: int = 1,
         widest: int | None = None,
-    ) -> _Product:
-        """`parts` is the number of projections that lie side by side in the outputs. An epilogue
-        with more to hold than usual limits the tile to `widest` columns."""
+    ) -> _GemmLaunch:
+        """Prepares a grouped GEMM's operands and chooses its tile.
+
+        `parts` is the number of projections that lie side by side in the outputs. An epilogue
+        that needs more registers than usual limits the tile to `widest` columns.
+        """
         launch, offsets = self._launch, dense(offsets)
         values, scales = (rows.values, rows.scales) if isinstance(rows, Int8Rows) else (rows, None)
-        stack, weight_scales = self._matching(weights, rows, offsets)
+        stack, weight_scales = self._weights_operand(weights, rows, offsets)
         located, (experts, outputs, depth) = locate(launch, stack), stack.shape
         height = len(values if gather is None else gather)
         is_aligned = located.is_aligned and not (outputs // parts | depth) % tiles.ALIGNMENT
@@ -125,9 +130,9 @@ class TritonKernels(Kernels):
         options = tile.options(max(values.itemsize, located.first.itemsize))
         options |= {"STRIPS": tile.strips} | (launch.all_registers if is_small else {})
         if is_int8 and job != "down_backward":
-            # Its tile follows the batch, and each tile's epilogue could be contracted another way.
+            # The tile depends on the batch, and FMA contraction on the tile. Bits must not.
             options["enable_fp_fusion"] = False
-        return _Product(grid, arguments, options, stack)
+        return _GemmLaunch(grid, arguments, options, stack)
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if dtype == torch.float32 else dtype
@@ -164,17 +169,17 @@ class TritonKernels(Kernels):
         dtype: torch.dtype,
         gather_R: Tensor | None = None,
     ) -> Tensor:
-        product = self._product("matmul", rows, gather_R, weights_LND, offsets)
+        plan = self._plan_gemm("matmul", rows, gather_R, weights_LND, offsets)
         values = rows.values if isinstance(rows, Int8Rows) else rows
         height = len(values if gather_R is None else gather_R)
         out = self._empty(height, weights_LND.shape[1], dtype=dtype)
-        self._launch(products.matmul, product.grid, *product.arguments, out, **product.options)
+        self._launch(gemm.matmul, plan.grid, *plan.arguments, out, **plan.options)
         return out
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        dtype = _carrier_dtype(rows_RD, weights_LND)
+        dtype = _intermediate_dtype(rows_RD, weights_LND)
         terms = self.matmul(rows_RD, weights_LND, routes.offsets, dtype)
         self.sum_rows(terms, routes.slots, None, sums_TN)
 
@@ -191,11 +196,11 @@ class TritonKernels(Kernels):
         z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         parts, z_width = activation.projections, weights_LZH.shape[1]
-        dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _carrier_dtype(x_TH, weights_LZH)
+        dtype = x_TH.dtype if isinstance(x_TH, Tensor) else _intermediate_dtype(x_TH, weights_LZH)
         is_usual = bias_LZ is None and term_RZ is None and activation.curve == "silu"
         is_usual &= dtype.itemsize == 2 or self._launch.architecture not in tiles.BLACKWELL
         widest = None if is_usual else 128
-        product = self._product(
+        plan = self._plan_gemm(
             "gate_up", x_TH, routes.tokens, weights_LZH, routes.offsets, parts, widest
         )
         hidden = self._empty(len(routes), z_width // parts, dtype=dtype)
@@ -206,14 +211,16 @@ class TritonKernels(Kernels):
         else:  # An unaligned pointer would compile a second kernel, with scalar stores.
             z = self._empty(len(routes), z_width, dtype=z_dtype)
         self._launch(
-            products.gate_up, product.grid, *product.arguments,
+            gemm.gate_up, plan.grid, *plan.arguments,
             dense_or_none(bias_LZ), dense_or_none(term_RZ), dense(probs_R), hidden, z,
-            hidden.shape[1], **_activation(activation), **product.options,
+            hidden.shape[1], **_activation(activation), **plan.options,
         )  # fmt: skip
         if z is not None and z_out is not None and z is not z_out:
             z = z_out.copy_(z)
-        # A row's scale depends on all of its columns, which no one tile has.
-        return self.quantize(hidden, x_TH.rotated) if isinstance(x_TH, Int8Rows) else hidden, z
+        # Quantisation is not fused: a row's scale depends on all its columns, and no tile has all.
+        if isinstance(x_TH, Int8Rows):
+            return self.quantize(hidden, x_TH.rotated), z
+        return hidden, z
 
     def down_backward(
         self,
@@ -225,25 +232,25 @@ class TritonKernels(Kernels):
         z_RZ: Tensor,
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        product = self._product("down_backward", dy_TH, routes.tokens, weights_LIH, routes.offsets)
+        plan = self._plan_gemm("down_backward", dy_TH, routes.tokens, weights_LIH, routes.offsets)
         height, width = len(routes), weights_LIH.shape[1]
         dtype = dy_TH.dtype if isinstance(dy_TH, Tensor) else _BEFORE_INT8
         dz = self._empty(height, z_RZ.shape[1], dtype=dtype)
         hidden = self._empty(height, width, dtype=dtype)
-        dprobs = self._empty(height, -(-width // product.options["COLUMNS"]), dtype=torch.float32)
+        dprobs = self._empty(height, -(-width // plan.options["COLUMNS"]), dtype=torch.float32)
         self._launch(
-            products.down_backward, product.grid, *product.arguments,
+            gemm.down_backward, plan.grid, *plan.arguments,
             dense_or_none(term_RI), dense(probs_R), dense(z_RZ), dz, hidden, dprobs,
-            **_activation(activation), **product.options,
+            **_activation(activation), **plan.options,
         )  # fmt: skip
         return dz, hidden, dprobs.sum(1)
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
     ) -> None:
-        outer_products.weight_gradient(self._launch, terms, out_LND, accumulate)
+        wgrad.weight_gradient(self._launch, terms, out_LND, accumulate)
 
     def int8_weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
     ) -> None:
-        int8_outer_products.weight_gradient(self._launch, terms, out_LND, accumulate, rotate)
+        int8_wgrad.weight_gradient(self._launch, terms, out_LND, accumulate, rotate)

@@ -12,6 +12,8 @@ from .tiles import INTERPRETER, Tile
 
 @dataclass(frozen=True)
 class Launcher:
+    """Launches kernels on one device, and knows its architecture and size."""
+
     device: torch.device
     architecture: str
     multiprocessors: int

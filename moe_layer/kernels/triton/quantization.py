@@ -45,7 +45,8 @@ def _rotation(tail: int, dtype: torch.dtype, device: torch.device) -> tuple[Tens
 def rotation_for(
     dtype: torch.dtype, tail: int, rotate: bool, device: torch.device
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """fp16 has no wider partner on tensor cores, so its signs are in fp16 too."""
+    """The Hadamard signs and norms for rows of a dtype. The signs are in bf16, except for fp16
+    rows, which tensor cores multiply only by fp16."""
     sign_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
     return _rotation(tail, sign_dtype, device) if rotate else (None, None)
 
@@ -80,13 +81,13 @@ def _load_blocks(rows, is_live, starts, stride, depth, whole, tail, norms):
 
 @triton.jit
 def largest_bits(values):
-    """As integers, magnitudes keep their order, and NaN comes above Inf."""
+    """Each row's absolute maximum, as bits: those keep their order, and put NaN above Inf."""
     return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
 
 
 @triton.jit
 def scales_and_inverses(largest, dropped_bits, ROTATED: tl.constexpr):
-    """From `largest_bits`. Scales are rounded up until their `dropped_bits` are zero."""
+    """Scales and their reciprocals from `largest_bits`, rounded up to clear `dropped_bits`."""
     least = tl.full((), _TINY, tl.float32) * (_GAIN if ROTATED else 1.0)
     scales = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / 127), least)
     bits = (scales.to(tl.int32, bitcast=True) + dropped_bits) & ~dropped_bits
@@ -96,7 +97,7 @@ def scales_and_inverses(largest, dropped_bits, ROTATED: tl.constexpr):
 
 @triton.jit
 def rounded(values, inverses):
-    """The fma is spelt out, so that every compiled variant rounds alike."""
+    """Scales and rounds to int8. The FMA is spelt out, so that all compiled variants agree."""
     factors = inverses[:, None].broadcast_to(values.shape)
     bits = tl.fma(values, factors, tl.full(values.shape, _ROUNDER, tl.float32))
     return tl.where(factors > 0, bits.to(tl.int32, bitcast=True), 0).to(tl.int8)
@@ -162,7 +163,7 @@ def quantize_rows(
 def quantize(
     launch: Launcher, stack: Stack, rotate: bool, bf16_scales: bool, offsets: Tensor | None = None
 ) -> Int8Rows:
-    """[L, N, D] matrices. Given `offsets`, those of experts without rows are left unwritten."""
+    """Quantises each row of [L, N, D] matrices. Given `offsets`, idle experts' are not written."""
     stack = addressable(stack)
     source, like = locate(launch, stack), shape_proxy(stack)
     experts, height, depth = like.shape
@@ -204,7 +205,7 @@ def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.c
 
 
 def dequantize(launch: Launcher, rows: Int8Rows, dtype: torch.dtype) -> Tensor:
-    """Of any number of leading axes."""
+    """Scales int8 rows and undoes their rotation. They may have any number of leading axes."""
     values, scales = dense(rows.values), dense(rows.scales)
     out, height, depth = torch.empty_like(values, dtype=dtype), scales.numel(), values.shape[-1]
     tail, blocks = depth % int8.BLOCK, -(-depth // int8.BLOCK)

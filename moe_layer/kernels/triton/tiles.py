@@ -13,6 +13,8 @@ ALIGNMENT = 16
 
 
 class Tile(NamedTuple):
+    """A GEMM's block sizes (M, N, and K in bytes) and launch parameters."""
+
     rows: int
     columns: int
     depth_bytes: int  # of one step along the summed axis, so that a tile serves every dtype
@@ -67,7 +69,7 @@ LARGE["sm_103"] = LARGE["sm_100"] | {"int8_weight_gradient": LARGE["sm_80"]["int
 BLACKWELL = "sm_100", "sm_103"
 # These have the shared memory to load further ahead, and the registers for wider tails.
 _ROOMY = "sm_80", "sm_90", *BLACKWELL
-# Here one loop through an int8 weight gradient's spans would fetch the sums from it in every step.
+# On these, int8 wgrad's flat loop would read its accumulators from tensor memory in every step.
 WITH_TENSOR_MEMORY = "sm_100", "sm_103", "sm_110"
 # These two fit the 64 KiB of shared memory that every supported GPU has.
 SMALL = Tile(64, 64, 128, 4, 3, 2, strips=2)
@@ -78,7 +80,8 @@ PLAIN = Tile(64, 64, 32, 8, 2, 2, strips=2)
 def choose(
     architecture: str, job: Job, rows: int, columns: int, depth: int, is_regular: bool
 ) -> Tile:
-    """For one expert's typical product. A regular one has aligned operands of 16 bits or fewer."""
+    """The tile for one expert's typical GEMM. A regular one has aligned operands of 16 bits or
+    fewer."""
     if architecture == INTERPRETER:
         # Its time goes by the number of operations, and hardly by their size.
         sizes = zip((rows * 3 // 2, columns, 4 * depth), (128, 512, 2048), strict=True)
@@ -99,8 +102,9 @@ def for_product(
     is_regular: bool,
     is_int8: bool,
 ) -> Tile:
-    """A tile orders a floating sum, by its step and its instruction. So where forward makes one,
-    the number of rows has no say, and a row gets the same bits in any batch."""
+    """The tile for forward or dgrad. A tile's K step and MMA instruction fix the order of a
+    floating sum. So forward's floating tiles ignore the number of rows, and a row gets the same
+    bits in any batch."""
     if is_int8 and architecture in WITH_SLOW_INT8:
         architecture = "sm_80"
     if is_int8 or job == "down_backward":
@@ -123,6 +127,8 @@ def for_weight_gradient(
 
 
 class QuantizingTile(NamedTuple):
+    """A quantisation kernel's block sizes and launch parameters."""
+
     rows: int
     blocks: int  # of each row
     warps: int
@@ -132,7 +138,7 @@ class QuantizingTile(NamedTuple):
 def for_quantizing(
     architecture: str, depth: int, itemsize: int, is_aligned: bool, is_transposed: bool
 ) -> QuantizingTile:
-    """The rotation is a floating sum, so here too the number of rows has no say."""
+    """The rotation is a floating sum, so for batch invariance this ignores the number of rows."""
     # Where columns lie apart, neighbouring rows are what can be read together.
     blocks = 1 if is_transposed else triton.next_power_of_2(-(-depth // BLOCK))
     if architecture == INTERPRETER:
@@ -150,7 +156,7 @@ def for_quantizing(
 
 
 def for_columns(architecture: str, width: int, itemsize: int) -> QuantizingTile:
-    """For gathered rows, whose columns become the tile's rows."""
+    """The tile for quantising wgrad's operands, whose columns become the tile's rows."""
     if architecture == INTERPRETER:
         return QuantizingTile(min(512, triton.next_power_of_2(width)), 1, 1, 1)
     if width % ALIGNMENT or itemsize > 2:

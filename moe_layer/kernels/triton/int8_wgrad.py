@@ -1,4 +1,4 @@
-"""Weight gradients in int8: list each expert's rows, quantise their columns, and multiply.
+"""Wgrad in int8: list each expert's rows, quantise their columns, and multiply.
 
 An expert's rows, from one term after another, are padded with zeros to whole *blocks*. Each side is
 written as [blocks, columns, BLOCK], since int8 tensor cores want the summed axis innermost. The
@@ -21,10 +21,10 @@ from ..protocol import OuterProduct
 from . import tiles
 from .addresses import address_at, address_table, matrix_of
 from .arithmetic import add_product
+from .gemm import tile_position
 from .launch import Launcher
-from .outer_products import FIELDS, TYPES, alike, launch_sums, most_rows, store_tile
-from .products import tile_position
 from .quantization import largest_bits, load_signs, rotation_for, rounded, scales_and_inverses
+from .wgrad import FIELDS, TYPES, launch_sums, most_rows, store_tile, uniform_terms
 
 _BLOCK = tl.constexpr(int8.BLOCK)
 _SPAN = tl.constexpr(int8.ROWS_PER_SCALE)
@@ -147,8 +147,8 @@ def sum_int8_outer_products(
     shares, out, table, expert_stride, row_stride, column_stride, height, width, accumulates,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, IS_FLAT: tl.constexpr,
 ):  # fmt: skip
-    """An expert's spans are cut into `shares`, and `out` has a matrix for each. A flat loop runs
-    through them all, so that loads stay ahead from one span to the next."""
+    """The int8 wgrad GEMM. For split-K, an expert's spans are cut into `shares`, and `out` has a
+    matrix for each. A flat loop keeps its loads pipelined from one span to the next."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
@@ -216,7 +216,7 @@ def _quantized(
 def weight_gradient(
     launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
 ) -> None:
-    terms, (experts, height, width) = alike(terms), out_LND.shape
+    terms, (experts, height, width) = uniform_terms(terms), out_LND.shape
     (left, right, bounds, *_), rows = terms[0], most_rows(terms)
     if len(terms) > 1:
         bounds = torch.stack([term.offsets for term in terms]).sum(0)

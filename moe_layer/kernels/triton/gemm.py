@@ -1,4 +1,4 @@
-"""Sorted rows times their experts' weights: one main loop, and three epilogues.
+"""The grouped GEMMs of forward and dgrad: one main loop, and three epilogues.
 
 Programs are persistent. Each walks through the experts and takes every n-th tile of them all, so
 the host need not know how the rows fall. A tile never holds rows of two experts, and one program
@@ -21,7 +21,7 @@ _BAND = tl.constexpr(8)
 
 @triton.jit
 def tile_position(tile, row_tiles, column_tiles):
-    """Tiles go column by column through a band of rows, so that those in flight share operands."""
+    """Swizzles tiles, column by column through a band of rows, so that neighbours share L2."""
     top = tile // (_BAND * column_tiles) * _BAND
     height = tl.minimum(row_tiles - top, _BAND)
     within = tile - top * column_tiles
@@ -39,12 +39,12 @@ def _group(offsets, expert, start, column_tiles, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _product(
+def _main_loop(
     rows, row_scales, gather, ids, last,
     matrix, output_stride, depth_stride, columns, has_column, depth, STEP: tl.constexpr,
 ):  # fmt: skip
-    """The float32 tile, but for the weights' scales. Rows past the expert's last repeat it, so
-    their loads need no mask."""
+    """Accumulates one tile along the depth. Returns it in float32, with the rows' scales applied
+    but not the weights'. Rows past the expert's last repeat it, so their loads need no mask."""
     sources = tl.minimum(ids, last - 1)
     if gather is not None:
         sources = tl.load(gather + sources)
@@ -90,8 +90,8 @@ def column_strips(tile, STRIPS: tl.constexpr):
 
 @triton.jit
 def _strip(values, top, last, row_length, column, width):
-    """For `values` that begin at (top, column): the offset of row `top`, their own from there,
-    and which of them exist."""
+    """Addresses a strip shaped like `values` at (top, column) of a row-major matrix. Returns the
+    offset of row `top`, each element's offset from there, and the mask of those in bounds."""
     rows, columns = tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
     mask = (rows < (last - top).to(tl.int32))[:, None] & (columns < width)[None, :]
     return top * row_length, rows[:, None] * row_length + columns[None, :], mask
@@ -130,7 +130,7 @@ def matmul(
         for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, columns = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
-            sums = _product(
+            sums = _main_loop(
                 rows, row_scales, gather, top + tl.arange(0, ROWS), last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 columns, columns < outputs, depth, STEP,
@@ -148,7 +148,8 @@ def matmul(
 
 @triton.jit
 def _finish_z(sums, scales, bias, first_output, term, z, top, last, outputs, shift, unit, width):
-    """Completes and keeps a strip of the projection whose columns of z begin at `shift`."""
+    """Scales a strip of sums, adds the bias and the adapter's term, and saves it in z if that is
+    given. `shift` is the projection's first column: 0 for gate, and `width` for up."""
     if scales is not None:
         sums *= _per_column(scales + first_output + shift, sums, unit, width)
     if bias is not None:
@@ -169,7 +170,8 @@ def gate_up(
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
 ):  # fmt: skip
-    """A gated tile has gate columns in its left half, and their up columns in its right."""
+    """Forward's first GEMM, with the activation as its epilogue. A gated tile has gate columns in
+    its left half, and their up columns in its right."""
     UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     column_tiles = (width + UNITS - 1) // UNITS
     start, programs = tl.program_id(0), tl.num_programs(0)
@@ -179,7 +181,7 @@ def gate_up(
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, first_output = first + down * ROWS, tl.cast(expert, tl.int64) * outputs
             ids, units = top + tl.arange(0, ROWS), across * UNITS + tl.arange(0, COLUMNS) % UNITS
-            sums = _product(
+            sums = _main_loop(
                 rows, row_scales, gather, ids, last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units + tl.arange(0, COLUMNS) // UNITS * width, units < width, depth, STEP,
@@ -234,7 +236,8 @@ def down_backward(
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
 ):  # fmt: skip
-    """Each tile writes its own share of dprobs, so that no atomic decides the order of the sum."""
+    """The down projection's dgrad, with the activation's backward as its epilogue. Each tile
+    writes its own part of dprobs, so that no atomic decides the order of the sum."""
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in tl.range(experts, disable_licm=True):
@@ -243,7 +246,7 @@ def down_backward(
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, units = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
             ids = top + tl.arange(0, ROWS)
-            sums = _product(
+            sums = _main_loop(
                 rows, row_scales, gather, ids, last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units, units < width, depth, STEP,

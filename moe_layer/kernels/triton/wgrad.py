@@ -1,4 +1,4 @@
-"""Weight gradients: for each expert, the sum of its rows' outer products.
+"""Wgrad, the weight gradient: for each expert, the sum of its rows' outer products.
 
 The host knows how many tiles there are but not how long each takes, so these programs are not
 persistent: the GPU hands them out as others finish.
@@ -18,11 +18,11 @@ from ..protocol import OuterProduct
 from . import tiles
 from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
 from .arithmetic import add_product, store
+from .gemm import column_strips, tile_position
 from .launch import Launcher
-from .products import column_strips, tile_position
 
 FIELDS = tl.constexpr(len(OuterProduct._fields))
-_ROWS_PER_SHARE = 512  # the fewest that are worth a program of their own
+_ROWS_PER_SHARE = 512  # split-K: the fewest rows that are worth a program of their own
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -30,7 +30,7 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 def _load_rows(
     source, gather, ids, is_live, columns, width, GATHERS: tl.constexpr, AXIS: tl.constexpr
 ):
-    """The rows lie along AXIS. Transposing afterwards would keep sm_80 from loading ahead."""
+    """Loads a tile with its rows along AXIS. A later transpose would stop sm_80's pipelining."""
     if GATHERS:
         ids = tl.load(gather + ids, is_live, 0)
     ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
@@ -43,7 +43,8 @@ def store_tile(
     sums, matrix, row_stride, column_stride, down, across, height, width, accumulates, summed,
     STRIPS: tl.constexpr,
 ):  # fmt: skip
-    """If no rows were `summed`, what accumulates is not touched."""
+    """Stores a tile of the gradient, or adds to it. When it accumulates and no rows were `summed`,
+    the gradient is neither read nor written."""
     ROWS: tl.constexpr = sums.shape[0]
     COLUMNS: tl.constexpr = sums.shape[1]
     rows = down * ROWS + tl.arange(0, ROWS)
@@ -66,8 +67,8 @@ def sum_outer_products(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, GATHERS_LEFT: tl.constexpr,
     GATHERS_RIGHT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """`terms` holds the addresses of each `OuterProduct`'s fields. An expert's rows are cut into
-    `shares`, and `out` has a matrix for each."""
+    """The floating wgrad GEMM. `terms` holds the addresses of each `OuterProduct`'s fields. For
+    split-K, an expert's rows are cut into `shares`, and `out` has a matrix for each."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
@@ -103,8 +104,9 @@ def sum_outer_products(
     )  # fmt: skip
 
 
-def alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
-    """Dense, with one dtype on each side, and with a gather on a side in all terms or in none."""
+def uniform_terms(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
+    """The terms as one kernel can read them: dense, with one dtype on each side, and with a gather
+    on a side in all terms or in none."""
 
     def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[Any, Any]:
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in rows))
@@ -124,7 +126,7 @@ def alike(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
 
 
 def most_rows(terms: Sequence[OuterProduct]) -> int:
-    """Spare ones included."""
+    """An upper bound on the terms' rows, known without reading offsets: spare rows count too."""
     return sum(len(t.left if t.left_gather is None else t.left_gather) for t in terms)
 
 
@@ -138,7 +140,8 @@ def launch_sums(
     accumulate: bool,
     **options: Any,
 ) -> None:
-    """Starts a kernel whose arguments after `operands` are those of `sum_outer_products`."""
+    """Launches a wgrad kernel, with a split-K of up to `most_shares` that is reduced afterwards.
+    The kernel's arguments after `operands` are those of `sum_outer_products`."""
     experts, height, width = out_LND.shape
     programs = experts * -(-height // tile.rows) * -(-width // tile.columns)
     # A small result, such as a router's, would leave most of the GPU idle.
@@ -159,7 +162,7 @@ def launch_sums(
 def weight_gradient(
     launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
 ) -> None:
-    terms, (experts, height, width) = alike(terms), out_LND.shape
+    terms, (experts, height, width) = uniform_terms(terms), out_LND.shape
     left, right, _, left_gather, right_gather = terms[0]
     itemsize = max(left.itemsize, right.itemsize)
     is_regular = (
