@@ -77,7 +77,11 @@ def test_sixteen_bit_floats_are_a_few_roundings_off(backend, dtype, limit):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(
     ("hidden", "width"),
-    [(17, 33), (130, 192), pytest.param(1100, 600, marks=pytest.mark.slow_in_triton)],
+    [
+        (17, 33),
+        (130, 192),
+        pytest.param(1100, 600, marks=[pytest.mark.slow_in_triton, pytest.mark.not_sanitized]),
+    ],
 )
 def test_widths_and_row_counts_that_miss_every_tile(backend, precision, hidden, width):
     problem = Problem.make(257, hidden, width, top_k=1)
@@ -121,6 +125,7 @@ def joined(results):
 
 
 @pytest.mark.slow_in_triton
+@pytest.mark.not_sanitized
 def test_odd_shapes_and_routings(backend):
     # Triton's interpreter takes half a second for each part, and a GPU compiles for each shape.
     is_slow = backend == "triton"
@@ -307,7 +312,12 @@ def test_a_second_derivative_is_refused():
         ({"activation": "relu"}, ValueError, "gate_up .*expert_size=24"),
         ({"activation": "silu"}, ValueError, "activation must be one of"),
         ({"precision": "fp8"}, ValueError, "precision must be one of 'float', 'int8'"),
-        ({"strategy": "ring"}, ValueError, "strategy must be one of"),
+        pytest.param(
+            {"strategy": "ring"},
+            ValueError,
+            "strategy must be one of",
+            marks=pytest.mark.not_sanitized,
+        ),
         ({"backend": "tpu"}, ValueError, "backend must be one of"),
         ({"clamp": -1.0}, ValueError, "clamp must be finite and positive"),
         ({"workspace_bytes": 0}, ValueError, "workspace_bytes must be at least 1"),
