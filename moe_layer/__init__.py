@@ -2,6 +2,7 @@
 
 from . import checkpoint, comm, functional, training
 from .config import MoEConfig
+from .experts import MoEExperts
 from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
 from .replay import RoutingReplay
@@ -16,6 +17,7 @@ __all__ = [
     "LoadStatistics",
     "MergeReport",
     "MoEConfig",
+    "MoEExperts",
     "MoELayer",
     "RoutingReplay",
     "add_lora",

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from . import checks
 from .autograd import invariant
 from .comm.header import sharing_faults
-from .comm.transport import GroupTransport, publish_expert_group
+from .comm.transport import GroupTransport
 from .config import MoEConfig, layer_settings, options_of
 from .functional.experts import driver_for
 from .kernels import Activation, sum_dtype
 from .sharding.discovery import ExpertsAccessor
-from .sharding.guards import ExpertParallelModule, watch_ddp
+from .sharding.guards import ExpertParallelModule
 from .sharding.initialization import draw_seed, fill_like_linear_
 from .sharding.local_shard import LocalShard, local_shard, overwriting
 
@@ -24,8 +26,8 @@ def _fill_(seed: int, linears: list[_Linear], expert: int | None = None) -> None
     """Draws one whole expert, so that its values do not depend on how FSDP cuts it up."""
     with ExitStack() as stack:
 
-        def whole(piece: LocalShard) -> Tensor:
-            return stack.enter_context(overwriting(piece, expert))
+        def whole(shard: LocalShard) -> Tensor:
+            return stack.enter_context(overwriting(shard, expert))
 
         fill_like_linear_(seed, *((whole(w), None if b is None else whole(b)) for w, b in linears))
 
@@ -35,6 +37,7 @@ class _FeedForward(nn.Module):
 
     gate_up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
+    _stacked = True  # whether the tensors have an expert axis
 
     def __init__(
         self,
@@ -51,10 +54,8 @@ class _FeedForward(nn.Module):
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(*stack, *shape, device=device, dtype=dtype))
 
-        hidden, z_width = (
-            config.hidden_size,
-            width * Activation.named(config.activation).projections,
-        )
+        hidden = config.hidden_size
+        z_width = width * Activation.named(config.activation).projections
         self.gate_up_proj = parameter(z_width, hidden)
         self.down_proj = parameter(hidden, width)
         self.register_parameter("gate_up_proj_bias", parameter(z_width) if config.bias else None)
@@ -67,8 +68,13 @@ class _FeedForward(nn.Module):
             for w, b in pairs
         ]
 
-    def _accessor(self) -> ExpertsAccessor:
-        raise NotImplementedError
+    def experts_accessor(self) -> ExpertsAccessor:
+        """What `sharding.discovery` finds."""
+        config, transport = self.config, self._transport
+        if not self._stacked:
+            transport = GroupTransport(None, transport.name)  # every rank has the whole expert
+        activation = Activation.named(config.activation, config.clamp)
+        return ExpertsAccessor(self, options_of(config), activation, transport, self._stacked)
 
     def forward(
         self,
@@ -77,7 +83,15 @@ class _FeedForward(nn.Module):
         probs: Tensor,
         shared: Callable[[], Tensor] | None = None,
     ) -> Tensor:
-        accessor = self._accessor()
+        """y[t] = sum over k of probs[t, k] * expert(expert_ids[t, k])(x[t]).
+
+        Args:
+            x: [T, H]. T may be 0, and may differ between ranks.
+            expert_ids: [T, K]. Ids count all E experts; -1 marks an unused slot.
+            probs: [T, K], the routing weights.
+            shared: returns a [T, H] term to add. It overlaps the combine.
+        """
+        accessor = self.experts_accessor()
         if (y := accessor.infer(x, expert_ids, probs)) is not None:
             return y if shared is None else y + shared().to(y.dtype)
         with sharing_faults(accessor.transport):
@@ -87,41 +101,49 @@ class _FeedForward(nn.Module):
             shard = shard._replace(settings=layer_settings(self.config))
         return driver_for(shard)(shard, x, expert_ids, probs, shared)
 
-    @property
-    def _activation(self) -> Activation:
-        return Activation.named(self.config.activation, self.config.clamp)
-
     def _check_whole(self, experts: int) -> None:
         """Raises if the weights are only a shard of this rank's experts."""
 
 
 class MoEExperts(_FeedForward, ExpertParallelModule):
-    """This rank's routed experts: `gate_up_proj` [L, 2I, H] and `down_proj` [L, H, I]."""
+    """The routed experts without a router: `experts(x, expert_ids, probs)` dispatches each token
+    to the ranks that hold its experts, runs them, and combines the weighted results.
+
+    Rank r of `group` holds experts r * L to (r + 1) * L - 1, as `gate_up_proj` [L, 2I, H] and
+    `down_proj` [L, H, I]. All its ranks build the module together, call it together and run
+    backward together; `group=None` is this process alone. What `config` says of routing and of
+    shared, zero, copy and constant experts is for `MoELayer`, and has no effect here.
+    """
 
     def __init__(
         self,
         config: MoEConfig,
-        transport: GroupTransport,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
+        group: "dist.ProcessGroup | GroupTransport | None" = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        if not isinstance(config, MoEConfig):
+            raise TypeError(f"config must be a MoEConfig, got {type(config).__name__}")
+        if dtype is not None and dtype not in checks.FLOATS:
+            raise TypeError(f"dtype must be one of {checks.FLOATS}, got {dtype!r}")
+        if isinstance(group, GroupTransport):
+            transport = group  # a MoELayer's, which its router has too
+        else:
+            transport = GroupTransport.for_layer(group, "MoEExperts")
+        checks.divisible(config.num_experts, transport.size)
         stack = (config.num_experts // transport.size,)
         super().__init__(config, transport, stack, config.expert_size, device, dtype)
-        if transport.size > 1:
-            watch_ddp()
-            publish_expert_group(transport.group)
+        self.start_guarding()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        if not self.down_proj.is_meta:
-            transport = self._transport.following(self.down_proj)
-            seed, linears = draw_seed(transport), self._linears(transport)
-            rows = [piece.slices[0] for pair in linears for piece in pair if piece is not None]
-            for expert in {expert for held in rows for expert in range(held.start, held.stop)}:
-                _fill_(seed + expert, linears, expert)
-
-    def _accessor(self) -> ExpertsAccessor:
-        return ExpertsAccessor(self, options_of(self.config), self._activation, self._transport)
+        """Each expert has a seed of its own, so its values are the same at every group size."""
+        if self.down_proj.is_meta:
+            return
+        transport = self._transport.following(self.down_proj)
+        seed, linears = draw_seed(transport), self._linears(transport)
+        for expert in set().union(*self.experts_accessor().experts_held().values()):
+            _fill_(seed + expert, linears, expert)
 
     def _check_whole(self, experts: int) -> None:
         if experts != (wanted := self.config.num_experts // self._transport.size):
@@ -135,6 +157,7 @@ class SharedExpert(_FeedForward):
     """The expert that every token visits and every rank holds. `gate` [1, H] may weigh it."""
 
     gate: nn.Parameter | None
+    _stacked = False
 
     def __init__(
         self,
@@ -154,9 +177,9 @@ class SharedExpert(_FeedForward):
             _fill_(draw_seed(self._transport.following(self.down_proj)), [*self._linears(), *gate])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        ids = (
-            x.new_zeros(len(x), 1, dtype=torch.int64) if mask is None else mask[:, None].long() - 1
-        )
+        ids = x.new_zeros(len(x), 1, dtype=torch.int64)
+        if mask is not None:
+            ids = ids.where(mask[:, None], -1)
         if self.gate is None:
             probs = x.new_ones(len(x), 1)
         else:
@@ -166,12 +189,6 @@ class SharedExpert(_FeedForward):
                 logits = invariant.linear(logits, x, self.gate, None)
                 probs = invariant.scores(probs, logits, "sigmoid", False)
         return super().forward(x, ids, probs)
-
-    def _accessor(self) -> ExpertsAccessor:
-        alone = GroupTransport(None, self._transport.name)
-        return ExpertsAccessor(
-            self, options_of(self.config), self._activation, alone, stacked=False
-        )
 
 
 class ConstantExperts(nn.Module):

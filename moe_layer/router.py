@@ -25,8 +25,11 @@ from .torch_support import always_recomputed, is_recomputing, is_tracing
 
 
 class Counters:
-    """No buffers, so that no wrapper casts, saves or broadcasts them. They change only in place,
-    since a CUDA graph keeps their addresses."""
+    """A router's running counts of routes, and the scale of its balance losses.
+
+    They are no buffers, so that no wrapper casts, saves or broadcasts them. They change only in
+    place, since a CUDA graph keeps their addresses.
+    """
 
     def __init__(self, experts: int) -> None:
         with torch.inference_mode(False):
@@ -77,7 +80,12 @@ class Routing(NamedTuple):
 
 
 class Router(nn.Module):
-    """`balance_loss` and `z_loss` are of the last training batch, before their coefficients."""
+    """Scores every token against every expert, and chooses its `top_k` with their weights.
+
+    Every rank holds the whole router. In training, the gradients of the balance losses join those
+    of the weights in backward. `balance_loss` and `z_loss` show the last training batch's, before
+    their coefficients.
+    """
 
     expert_bias: Tensor | None
 
@@ -107,6 +115,10 @@ class Router(nn.Module):
         self._counters = Counters(experts)
         self._counters.follow(self.weight.device)
         self.reset_parameters()
+
+    @property
+    def counters(self) -> Counters:
+        return self._counters
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:

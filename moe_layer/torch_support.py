@@ -1,4 +1,4 @@
-"""What torch is doing around a call, and every question that takes its private parts to answer.
+"""What torch is doing around a call, and every use of its private attributes.
 
 Kernels read and write tensors' memory behind the dispatcher's back. Tensor subclasses, tracers and
 dispatch modes all assume that nothing does, so each is dealt with here before a kernel runs.
@@ -7,15 +7,18 @@ dispatch modes all assume that nothing does, so each is dealt with here before a
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeGuard, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch, checkpoint
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,6 +63,142 @@ def readable(tensor: Tensor) -> Tensor:
             raise TypeError(f"an operand {why_unreadable(tensor)}")
         tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with every write that torch records. A DTensor and the tensor inside it count apart."""
+    version = 0 if tensor.is_inference() else tensor._version
+    inner = getattr(tensor, "_local_tensor", None)
+    return version if inner is None else version + version_of(inner)
+
+
+def without_subclass_overrides() -> AbstractContextManager[object]:
+    """Inside, no tensor subclass's `__torch_function__` is called."""
+    return _C.DisableTorchFunctionSubclass()
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Each tensor's L2 norm, in few launches. `get_total_norm` would round each to its tensor's
+    own dtype, in which fp16 overflows."""
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def scale_all_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+# DTensors
+
+
+def is_dtensor(value: object) -> "TypeGuard[DTensor]":
+    """Without importing DTensor, which takes a second."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or the tensor itself. Gradients flow through it."""
+    return tensor.to_local() if hasattr(tensor, "device_mesh") else tensor  # type: ignore[attr-defined]
+
+
+def storage_of(parameter: Tensor) -> Tensor:
+    """The tensor that holds the values. A DTensor's `to_local` would give only a view of it."""
+    return getattr(parameter, "_local_tensor", parameter)
+
+
+def shard_offsets(tensor: "DTensor") -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(chunk.offsets)
+
+
+# Modules and their wrappers
+
+# Under these names, torch.compile and activation checkpointing keep the module that they wrap.
+WRAPPED_MODULE_NAMES = "_orig_mod", "_checkpoint_wrapped_module"
+# Both versions of FSDP set this attribute on every module that they manage.
+FSDP_MARK = "_is_fsdp_managed_module"
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of parameters, with those that are None. A write calls no hook."""
+    return module._parameters
+
+
+def child(module: nn.Module, name: str) -> Any:
+    """A submodule or None, without the exception that `getattr` raises inside on a miss."""
+    return module._modules.get(name)
+
+
+def fsdp_shards(module: Any) -> dict[tuple[nn.Module, str], Callable[[], Tensor]]:
+    """For each parameter that FSDP2 manages through this module, by owner and name: a function that
+    gives its shard. The owner's attribute shows that only while it is not gathered."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return {}
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    shards: dict[tuple[nn.Module, str], Callable[[], Tensor]] = {}
+    for group in filter(None, groups):
+        for record in group.fsdp_params:
+            place = record._module_info.module, record._module_info.param_name
+            shards[place] = functools.partial(getattr, record, "sharded_param")
+    return shards
+
+
+def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
+    """Adds to the parameters and buffers that DistributedDataParallel will leave alone."""
+    hidden = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names}
+    # One of DDP's passes spells the root module's own parameters with a leading dot.
+    hidden |= {f".{name}" for name in hidden if "." not in name}
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, sorted(hidden)
+    )
+
+
+# Which of torch's tools is calling. These offer no hook, so the call stack is the only witness.
+
+
+def _caller(package: str, *functions: str) -> Mapping[str, Any] | None:
+    """The variables of the innermost running call to one of these functions of a package."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name in functions and module.startswith(package):
+            return frame.f_locals
+    return None
+
+
+def running_fully_shard() -> "tuple[object, torch.distributed.DeviceMesh] | None":
+    """The module and the mesh of the call to `fully_shard` that led here, if one did."""
+    call = _caller("torch.distributed.fsdp", "fully_shard")
+    return None if call is None else (call["module"], call["mesh"])
+
+
+def state_dict_options() -> Any:
+    """The `StateDictOptions` of the `get_model_state_dict` or relative that led here, or None."""
+    kinds = "state_dict", "model_state_dict", "optimizer_state_dict"
+    functions = [f"{verb}_{kind}" for verb in ("get", "set") for kind in kinds]
+    call = _caller("torch.distributed.checkpoint.state_dict", *functions)
+    return None if call is None else call["options"]
+
+
+def is_planning_a_load() -> bool:
+    """Whether torch.distributed.checkpoint is comparing a state dict with what it has stored."""
+    return _caller("torch.distributed.checkpoint", "create_default_local_load_plan") is not None
+
+
+def is_staging_a_save() -> bool:
+    """Whether torch is copying a state dict to the host, as `async_save` does."""
+    return _caller("torch.distributed", "_offload_tensor", "_copy_state_dict") is not None
+
+
+def zero_group(optimizer: object) -> "torch.distributed.ProcessGroup | None":
+    """The ranks over which a ZeroRedundancyOptimizer, even one that is still being built, splits
+    its work. None for any other optimizer."""
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    if not isinstance(optimizer, getattr(sys.modules.get(module), "ZeroRedundancyOptimizer", ())):
+        return None
+    settings = _caller(module, "__init__") or vars(optimizer)
+    return settings["process_group"] or torch.distributed.group.WORLD
 
 
 # Tracers and modes
@@ -240,6 +379,11 @@ def will_execute(node: object) -> bool:
         return node is not None and _C._will_engine_execute_node(node)
     except RuntimeError:  # as for a leaf whose gradient `autograd.grad` returns
         return True
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when this pass has accumulated all its gradients."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def retains_graph() -> bool:

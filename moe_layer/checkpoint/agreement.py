@@ -34,12 +34,12 @@ def check_equal(summary: Mapping[str, str], ranks: Ranks) -> None:
 
 
 def compare_copies(
-    pieces: Mapping[str, LocalShard],
+    shards: Mapping[str, LocalShard],
     values: Mapping[str, object],
     buffers: Mapping[str, bool],
     ranks: Ranks,
 ) -> set[str]:
-    """Refuses pieces whose copies differ. Those that differ only by rounding, `buffers` and
+    """Refuses shards whose copies differ. Those that differ only by rounding, `buffers` and
     `values` get a warning, except the buffers marked True, which are each rank's own by design.
 
     Returns the names that this rank must leave to an earlier one.
@@ -47,11 +47,11 @@ def compare_copies(
     if ranks.size == 1:
         return set()
     with ranks.together():
-        # Had pieces this small any copies, the ranks would not hold the whole, which is refused.
+        # Had shards this small any copies, the ranks would not hold the whole, which is refused.
         sketches = {
-            (name, piece.offsets): _sketch(piece.local)
-            for name, piece in pieces.items()
-            if piece.local.numel() * ranks.size > math.prod(piece.shape)
+            (name, shard.offsets): _sketch(shard.local)
+            for name, shard in shards.items()
+            if shard.local.numel() * ranks.size > math.prod(shard.shape)
         }
         prints = {name: plain_values.fingerprint(value) for name, value in values.items()}
     firsts: dict[object, _Sketch] = {}
@@ -69,7 +69,7 @@ def compare_copies(
     )
 
     with ranks.together():
-        far = {n for n, d in distances.items() if d > _ROUNDING.get(pieces[n].local.dtype, 0)}
+        far = {n for n, d in distances.items() if d > _ROUNDING.get(shards[n].local.dtype, 0)}
         if refused := far - buffers.keys():
             raise CheckpointError(
                 f"the ranks hold different values of {listed(refused)}, and only one rank's would "

@@ -13,10 +13,12 @@ from .ranks import Ranks
 
 
 class StoredCounters:
+    """Turns all routers' counters into shards to store, and stored rows back into counters."""
+
     def __init__(self, model: ModelState, ranks: Ranks) -> None:
         self._ranks = ranks
         self._counters = {
-            f"counters/{name}/{counter}": getattr(router._counters, counter)
+            f"counters/{name}/{counter}": getattr(router.counters, counter)
             for name, router in model.modules(Router).items()
             for counter in ("demand", "load")
         }
@@ -29,8 +31,8 @@ class StoredCounters:
         }
 
     def to_fill(self, index: Mapping[str, Any]) -> dict[str, LocalShard]:
-        """The ranks share out the stored rows, so that the sum over all ranks stays the same."""
-        pieces = {}
+        """Each stored row goes to one rank, so that the sum over all ranks stays the same."""
+        shards = {}
         for name, counter in self._counters.items():
             if name not in index:
                 raise CheckpointError(f"it lacks {name}")
@@ -38,9 +40,9 @@ class StoredCounters:
             check_shape(name, [width], counter.shape)
             first, last = ((self._ranks.rank + i) * rows // self._ranks.size for i in (0, 1))
             own = torch.empty(last - first, width, dtype=torch.int64, device="cpu")
-            pieces[name] = LocalShard(own, (rows, width), (first, 0))
-        return pieces
+            shards[name] = LocalShard(own, (rows, width), (first, 0))
+        return shards
 
-    def load(self, pieces: Mapping[str, LocalShard]) -> None:
+    def load(self, shards: Mapping[str, LocalShard]) -> None:
         for name, counter in self._counters.items():
-            counter.copy_(pieces[name].local.sum(0))
+            counter.copy_(shards[name].local.sum(0))

@@ -12,7 +12,7 @@ GateUp = Literal["separate", "concatenated", "interleaved"]
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLayout:
-    """No shape tells these apart, so they are always stated.
+    """How a state dict names and arranges experts' weights. No shape tells, so it is stated.
 
     stacked: `experts.NAME` and `experts.NAME_bias` hold all experts. Otherwise expert 3 has
         `experts.3.NAME.weight` and `experts.3.NAME.bias`.
@@ -56,7 +56,8 @@ class Part(NamedTuple):
 
     def shape(self, our_shape: tuple[int, ...]) -> tuple[int, ...]:
         """Of the state dict's tensor for one expert."""
-        return (self.rows, *our_shape[2:])[:: -1 if self.transposed else 1]
+        shape = self.rows, *our_shape[2:]
+        return shape[::-1] if self.transposed else shape
 
 
 def parts_of(layout: ExpertLayout, attribute: str, rows: int, gated: bool) -> list[Part]:
@@ -66,7 +67,7 @@ def parts_of(layout: ExpertLayout, attribute: str, rows: int, gated: bool) -> li
         return []
     default: tuple[str, ...] = "gate_up_proj", "down_proj"
     if layout.gate_up == "separate":
-        default = ("gate_proj", "up_proj", "down_proj")[0 if gated else 1 :]
+        default = ("gate_proj", "up_proj", "down_proj") if gated else ("up_proj", "down_proj")
     names = default if layout.names is None else layout.names
     if len(names) != len(default):
         raise ValueError(f"names must stand for {', '.join(default)}; got {names!r}")

@@ -9,14 +9,13 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from .. import checks
 from ..comm.transport import GroupTransport
-from ..experts import MoEExperts
-from ..sharding.discovery import ADAPTER_SCALE, ADAPTERS, local
-from ..sharding.local_shard import LocalShard, is_dtensor, local_shard
+from ..sharding.discovery import ADAPTER_SCALE, find_experts
+from ..sharding.labels import unlabelled
+from ..sharding.local_shard import LocalShard, local_shard
+from ..torch_support import WRAPPED_MODULE_NAMES, is_dtensor, local
 from .errors import CheckpointError
 
 _Module = TypeVar("_Module", bound=nn.Module)
-# Under these, torch.compile and activation checkpointing keep the module that they wrap.
-_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"
 
 
 def is_dense(value: object) -> bool:
@@ -32,7 +31,11 @@ def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 class ModelState:
-    """`tensors` can be cut into pieces. `others` is the rest of the state dict."""
+    """A model's state dict, with each tensor's place among the ranks.
+
+    `tensors` are those that can be stored in shards, and `others` is the rest. `experts` are the
+    model's `MoEExperts`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         checks.module("model", model)
@@ -42,24 +45,25 @@ class ModelState:
             for name, module in model.named_modules(remove_duplicate=False)
             if isinstance(module, DistributedDataParallel | DataParallel)
         }
-        self.experts = self.modules(MoEExperts)
-        self.megatron_layers = self._having("_expert_matrices")
+        # A wrapper may pass on its module's attributes. That module comes later under the same
+        # name, and so takes its place.
+        found = {self._plain(path): each for path, each in find_experts(model).items()}
+        self.experts = {n: a for n, a in found.items() if a.library == "moe_layer" and a.stacked}
+        self.megatron_layers = {n: a for n, a in found.items() if a.library == "Megatron"}
         for name, layer in self.megatron_layers.items():
-            if layer._transport.size > 1 or layer.config.tensor_model_parallel_size > 1:
+            if layer.is_sharded:
                 raise CheckpointError(
                     f"Megatron has split {name or 'the layer'} over ranks, and only it knows where "
                     "the parts belong; use megatron.core.dist_checkpointing with the model's "
                     "sharded_state_dict()"
                 )
-        self._adapted = {
-            n: m for n, m in self._having(ADAPTER_SCALE).items() if hasattr(m, ADAPTERS[0])
-        }
+        self._adapted = {n: a.module for n, a in found.items() if hasattr(a.module, ADAPTER_SCALE)}
         # This comes before any look at the parameters, since it makes FSDP reshard them.
         self._state_dict = model.state_dict()
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, object] = {}
         for key, value in self._state_dict.items():
-            name = self._plain(key)
+            name, value = self._plain(key), unlabelled(value)
             if isinstance(value, Tensor) and value.is_meta:
                 raise CheckpointError(f"{name} is on the meta device; call to_empty first")
             if is_dense(value) and not name.endswith("_extra_state"):
@@ -72,11 +76,6 @@ class ModelState:
     def modules(self, kind: type[_Module]) -> dict[str, _Module]:
         found = self._model.named_modules(remove_duplicate=False)
         return {self._plain(name): module for name, module in found if isinstance(module, kind)}
-
-    def _having(self, attribute: str) -> dict[str, Any]:
-        """A wrapper may pass on its module's attributes. That module comes later under the same
-        name, and so takes its place."""
-        return {name: m for name, m in self.modules(nn.Module).items() if hasattr(m, attribute)}
 
     def buffers(self) -> dict[str, bool]:
         """By name: whether it is a running statistic, which each rank gathers for itself."""
@@ -100,18 +99,18 @@ class ModelState:
         return {parameter: self._plain(name) for name, parameter in self._model.named_parameters()}
 
     def across_experts(self, name: str) -> GroupTransport | None:
-        """The ranks that share out this tensor's first axis, if it belongs to experts."""
+        """The ranks that shard this tensor's first axis, if it belongs to experts."""
         while name:
             name = name.rpartition(".")[0]
             if name in self.experts:
-                return self.experts[name]._transport
+                return self.experts[name].transport
         return None
 
     def is_split(self, name: str, tensor: Tensor) -> bool:
         transport = self.across_experts(name)
         return is_dtensor(tensor) or (transport is not None and transport.size > 1)
 
-    def piece(self, name: str, tensor: Tensor) -> LocalShard:
+    def shard(self, name: str, tensor: Tensor) -> LocalShard:
         """Of a tensor that is laid out as the one called `name`."""
         return local_shard(tensor, self.across_experts(name))
 
@@ -132,4 +131,4 @@ class ModelState:
 
 
 def _parts(name: str) -> list[str]:
-    return [part for part in name.split(".") if part and part not in _WRAPPED]
+    return [part for part in name.split(".") if part and part not in WRAPPED_MODULE_NAMES]

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..sharding.local_shard import LocalShard, is_dtensor
+from ..sharding.labels import unlabelled
+from ..sharding.local_shard import LocalShard
+from ..torch_support import is_dtensor
 from . import plain_values
 from .errors import CheckpointError, listed
 from .model import ModelState, blank_like, is_dense
@@ -23,10 +25,12 @@ from .model import ModelState, blank_like, is_dense
 # These choose an implementation, which depends on the machine and the wrappers.
 _NOT_RESTORED = "params", "param_names", "foreach", "fused", "capturable"
 
-Record = dict[str, Any]  # all but the tensors that are stored in pieces
+Record = dict[str, Any]  # all but the tensors that are stored in shards
 
 
 class OptimizerState:
+    """Turns one optimizer's state into shards and a record of the rest, and back."""
+
     def __init__(self, optimizer: Optimizer, number: int, model: ModelState) -> None:
         self._optimizer, self._model, self._prefix = optimizer, model, f"optimizer/{number}"
         self._kind = type(getattr(optimizer, "optimizer", optimizer)).__name__  # under a wrapper
@@ -49,15 +53,16 @@ class OptimizerState:
         self._split = {n for n, p in self._parameters.items() if model.is_split(n, p)}
 
     def to_store(self) -> tuple[Record, dict[str, LocalShard]]:
-        pieces: dict[str, LocalShard] = {}
+        shards: dict[str, LocalShard] = {}
         state, rest = {}, dict(self._packed["state"])
         for name, parameter in self._parameters.items():
             entry: Record = {"tensors": {}, "values": {}}
             for key, value in rest.pop(self._ids[name], {}).items():
+                value = unlabelled(value)
                 alike = is_dense(value) and is_dtensor(value) == is_dtensor(parameter)
                 if alike and self._follows(name, value.shape):
                     entry["tensors"][key] = stored = f"{self._prefix}/{name}/{key}"
-                    pieces[stored] = self._model.piece(name, value)
+                    shards[stored] = self._model.shard(name, value)
                 elif name in self._split and _has_axes(value):
                     raise _cannot_reshard(name, key)
                 else:
@@ -70,14 +75,14 @@ class OptimizerState:
             for packed, names in zip(self._packed["param_groups"], self._groups, strict=True)
         ]
         record = {"class": self._kind, "groups": groups, "state": state, "shared_state": rest}
-        return record | {"split": bool(self._split)}, pieces
+        return record | {"split": bool(self._split)}, shards
 
     def to_fill(
         self, record: Record, index: dict[str, Any]
     ) -> tuple[Record, dict[str, LocalShard]]:
-        """The state dict to load, and the pieces of it that are still to be read."""
+        """The state dict to load, and the shards of it that are still to be read."""
         self._check_fit(record)
-        pieces: dict[str, LocalShard] = {}
+        shards: dict[str, LocalShard] = {}
         state = dict(record["shared_state"])
         # State that was stored with all experts in one place may describe any of them.
         newly_split = self._split and not record["split"]
@@ -90,13 +95,13 @@ class OptimizerState:
                 if stored not in index:
                     raise CheckpointError(f"it lacks the optimizer's {key} for {name}")
                 own[key] = self._blank(name, key, index[stored])
-                pieces[stored] = self._model.piece(name, own[key])
+                shards[stored] = self._model.shard(name, own[key])
         groups = [
             {key: value for key, value in saved.items() if key not in _NOT_RESTORED}
             | {key: value for key, value in packed.items() if key in _NOT_RESTORED}
             for saved, packed in zip(record["groups"], self._packed["param_groups"], strict=True)
         ]
-        return {"state": state, "param_groups": groups}, pieces
+        return {"state": state, "param_groups": groups}, shards
 
     def _check_fit(self, record: Record) -> None:
         if record["class"] != self._kind:
@@ -131,7 +136,7 @@ class OptimizerState:
 
     def _blank(self, name: str, key: str, stored: dict[str, Any]) -> Tensor:
         parameter, shape = self._parameters[name], list(stored["shape"])
-        dtype, whole = getattr(torch, stored["dtype"]), self._model.piece(name, parameter).shape
+        dtype, whole = getattr(torch, stored["dtype"]), self._model.shard(name, parameter).shape
         if tuple(shape) == whole:
             return blank_like(parameter, dtype)
         if name in self._split and shape[:1] == [whole[0]]:

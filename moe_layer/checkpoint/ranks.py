@@ -15,7 +15,8 @@ _users: dict[object, "Ranks"] = {}  # of each process group
 
 
 class Ranks:
-    """`action` begins their error messages."""
+    """The process group of one save or load, with collectives on Python objects. `action` begins
+    the error messages."""
 
     def __init__(self, group: "dist.ProcessGroup | None", action: str) -> None:
         if group is None and dist.is_initialized():

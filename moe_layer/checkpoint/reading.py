@@ -52,20 +52,20 @@ class Reader(ExitStack):
         with self._open(VALUES) as stream:
             return plain_values.read(stream)
 
-    def fill(self, pieces: Mapping[str, LocalShard], index: Mapping[str, Any]) -> None:
-        """Fills each piece from the stored chunks that overlap it."""
-        for name, piece in pieces.items():
+    def fill(self, shards: Mapping[str, LocalShard], index: Mapping[str, Any]) -> None:
+        """Fills each shard from the stored chunks that overlap it."""
+        for name, shard in shards.items():
             filled = 0
             for chunk in index[name]["chunks"]:
-                target = piece.local[_overlap(chunk["offsets"], chunk["sizes"], piece.offsets)]
+                target = shard.local[_overlap(chunk["offsets"], chunk["sizes"], shard.offsets)]
                 if target.numel():
-                    part = _overlap(piece.offsets, piece.local.shape, chunk["offsets"])
+                    part = _overlap(shard.offsets, shard.local.shape, chunk["offsets"])
                     with self._open(chunk["file"]) as stream:
                         window = _Window(stream, chunk["start"], chunk["bytes"])
                         _read_chunk(window, chunk["sizes"], part, target)
                     filled += target.numel()
                     signals.deliver()
-            if filled != piece.local.numel():
+            if filled != shard.local.numel():
                 raise CheckpointError(f"it lacks a part of {name}")
 
     @contextmanager

@@ -45,28 +45,28 @@ def save(
     with ranks.reserved():
         with ranks.together():
             path, state = _checked(path), ModelState(model)
-            pieces = {_MODEL + name: state.piece(name, t) for name, t in state.tensors.items()}
-            pieces |= StoredCounters(state, ranks).to_store()
+            shards = {_MODEL + name: state.shard(name, t) for name, t in state.tensors.items()}
+            shards |= StoredCounters(state, ranks).to_store()
             records, scales = [], state.lora_scales()
             summary = {f"the LoRA alpha of {name}": repr(scale) for name, scale in scales.items()}
             whole = {_MODEL + name: value for name, value in state.others.items()}
             for number, each in enumerate(_optimizer_states(optimizer, state)):
-                record, its_pieces = each.to_store()
+                record, its_shards = each.to_store()
                 records.append(record)
-                pieces |= its_pieces
+                shards |= its_shards
                 summary |= fingerprints(record)
                 whole[f"the parameter groups of optimizer {number}"] = record["groups"]
-            summary |= {name: f"{p.shape} {p.local.dtype}" for name, p in pieces.items()}
+            summary |= {name: f"{p.shape} {p.local.dtype}" for name, p in shards.items()}
             buffers = {_MODEL + name: own for name, own in state.buffers().items()}
             values = {"model": state.others, "optimizers": records, "extra": extra}
             encoded = plain_values.encode(values | {"lora_scales": scales}) if ranks.leads else b""
         agreement.check_equal(summary, ranks)
-        for name in agreement.compare_copies(pieces, whole, buffers, ranks):
-            del pieces[name]
-        _write(path, pieces, encoded, ranks)
+        for name in agreement.compare_copies(shards, whole, buffers, ranks):
+            del shards[name]
+        _write(path, shards, encoded, ranks)
 
 
-def _write(path: Path, pieces: Mapping[str, LocalShard], values: bytes, ranks: Ranks) -> None:
+def _write(path: Path, shards: Mapping[str, LocalShard], values: bytes, ranks: Ranks) -> None:
     with ExitStack() as stack:
         with ranks.together():
             from . import writing
@@ -75,7 +75,7 @@ def _write(path: Path, pieces: Mapping[str, LocalShard], values: bytes, ranks: R
                 draft = files.Draft(path)
                 stack.callback(draft.close)
         folder = path / ranks.first(draft.folder.name if ranks.leads else "")
-        index, written = writing.write(folder, pieces, ranks)
+        index, written = writing.write(folder, shards, ranks)
         with ranks.together(), files.writing_to(folder):
             if ranks.leads:
                 (folder / INDEX).write_text(json.dumps(index))
@@ -141,11 +141,11 @@ def _stage(
         *([f"the LoRA alpha of {n}" for n in each] for each in (scales, state.lora_scales()))
     )
     tensors = {name: blank_like(tensor) for name, tensor in state.tensors.items()}
-    pieces = {_MODEL + name: state.piece(name, tensor) for name, tensor in tensors.items()}
-    for name, piece in pieces.items():
-        check_shape(name.removeprefix(_MODEL), index[name]["shape"], piece.shape)
+    shards = {_MODEL + name: state.shard(name, tensor) for name, tensor in tensors.items()}
+    for name, shard in shards.items():
+        check_shape(name.removeprefix(_MODEL), index[name]["shape"], shard.shape)
     counters = StoredCounters(state, ranks)
-    pieces |= counters.to_fill(index)
+    shards |= counters.to_fill(index)
 
     optimizers, records, state_dicts = _optimizer_states(optimizer, state), values["optimizers"], []
     if optimizers and len(optimizers) != len(records):
@@ -153,15 +153,15 @@ def _stage(
             f"it holds the state of {len(records)} optimizer(s), not of {len(optimizers)}"
         )
     for each, record in zip(optimizers, records, strict=False):
-        state_dict, its_pieces = each.to_fill(record, index)
+        state_dict, its_shards = each.to_fill(record, index)
         state_dicts.append(state_dict)
-        pieces |= its_pieces
-    reader.fill(pieces, index)
+        shards |= its_shards
+    reader.fill(shards, index)
 
     def restore() -> Any:
         state.load(tensors | values["model"])
         state.load_lora_scales(scales)
-        counters.load(pieces)
+        counters.load(shards)
         for each, state_dict in zip(optimizers, state_dicts, strict=True):
             each.load(state_dict)
         return values["extra"]

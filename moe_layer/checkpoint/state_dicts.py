@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import checks
-from ..kernels import Activation
-from ..sharding.local_shard import LocalShard, is_dtensor
+from ..sharding.local_shard import LocalShard
+from ..torch_support import is_dtensor
 from .errors import CheckpointError, check_names, check_shape, listed
 from .layout import ExpertLayout, Part, parts_of
 from .model import ModelState, blank_like
@@ -26,15 +26,16 @@ class _Translation:
         self.parts: dict[str, list[Part]] = {}  # of the tensors that are rearranged
         self.shapes: dict[str, tuple[int, ...]] = {}  # by the state dict's keys
         for name, tensor in state.tensors.items():
-            shape, (owner, _, attribute) = state.piece(name, tensor).shape, name.rpartition(".")
+            shape, (owner, _, attribute) = state.shard(name, tensor).shape, name.rpartition(".")
             parts = []
             if owner in state.experts and len(shape) > 1:
-                gated = Activation.named(state.experts[owner].config.activation).gated
+                gated = state.experts[owner].activation.gated
                 parts = parts_of(layout, attribute, shape[1], gated)
             if not parts:
                 self.shapes[name] = shape
                 continue
-            self.parts[name] = [part._replace(key=f"{owner}.{part.key}") for part in parts]
+            prefix = name.removesuffix(attribute)
+            self.parts[name] = [part._replace(key=prefix + part.key) for part in parts]
             for part in self.parts[name]:
                 if layout.stacked:
                     self.shapes[part.key] = (shape[0], *part.shape(shape))
@@ -55,7 +56,7 @@ def _key(part: Part, expert: int) -> str:
 def import_state_dict(
     model: nn.Module, state_dict: Mapping[str, Any], layout: ExpertLayout, *, strict: bool = True
 ) -> None:
-    """Loads this rank's share of a whole model's state dict, whose experts have this `layout`.
+    """Loads this rank's shard of a whole model's state dict, whose experts have this `layout`.
 
     Without `strict`, other keys than the experts' weights and biases may be missing or spare.
     Nothing is sent. Every rank checks all experts, so ranks that are given the same state dict
@@ -75,7 +76,7 @@ def import_state_dict(
     for name, tensor in state.tensors.items():
         if name in translation.parts or name in state_dict:
             values[name] = blank_like(tensor)
-            _fill(state.piece(name, values[name]), name, translation, state_dict)
+            _fill(state.shard(name, values[name]), name, translation, state_dict)
     state.load(values)
 
 
@@ -100,16 +101,16 @@ def _check(translation: _Translation, state_dict: Mapping[str, Any], strict: boo
 
 
 def _fill(
-    piece: LocalShard, name: str, translation: _Translation, state_dict: Mapping[str, Any]
+    shard: LocalShard, name: str, translation: _Translation, state_dict: Mapping[str, Any]
 ) -> None:
     if name not in translation.parts:
-        piece.local.copy_(state_dict[name][piece.slices])
+        shard.local.copy_(state_dict[name][shard.slices])
         return
-    whole = piece.local.new_empty(piece.shape[1:])
-    for expert, own in enumerate(piece.local, piece.offsets[0]):
+    whole = shard.local.new_empty(shard.shape[1:])
+    for expert, own in enumerate(shard.local, shard.offsets[0]):
         for part in translation.parts[name]:
             whole[part.ours] = translation.rows(state_dict, part, expert)
-        own.copy_(whole[piece.slices[1:]])
+        own.copy_(whole[shard.slices[1:]])
 
 
 @torch.no_grad()
@@ -140,6 +141,6 @@ def _gather(state: ModelState, name: str, tensor: Tensor) -> Tensor:
     transport = state.across_experts(name)
     if transport is None or transport.size == 1 or not tensor.dim():
         return tensor
-    whole = tensor.new_empty(state.piece(name, tensor).shape)
+    whole = tensor.new_empty(state.shard(name, tensor).shape)
     dist.all_gather(list(whole.chunk(transport.size)), tensor.contiguous(), transport.group)
     return whole

@@ -1,4 +1,4 @@
-"""Writing pieces of tensors, with the planner and the writer of torch.distributed.checkpoint.
+"""Writing shards of tensors, with the planner and the writer of torch.distributed.checkpoint.
 
 We take them through their steps ourselves, since `dcp.save` turns an interrupt into an error of its
 own. Its index is a pickle of its classes. We write that for torch's tools, but read only our own.
@@ -28,32 +28,32 @@ Index = dict[str, dict[str, Any]]  # each tensor's shape, dtype and chunks
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """Of a piece that several ranks hold, the base class lets one write it."""
+    """Of a shard that several ranks hold, the base class lets one write it."""
 
-    def __init__(self, pieces: Mapping[str, LocalShard]) -> None:
+    def __init__(self, shards: Mapping[str, LocalShard]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._shards = shards
 
     def create_local_plan(self) -> SavePlan:
         items = []
-        for name, piece in self._pieces.items():
-            if piece.local.numel() or not math.prod(piece.shape):
-                properties = TensorProperties(piece.local.dtype)
-                chunk = ChunkStorageMetadata(Size(piece.offsets), piece.local.shape)
-                data = TensorWriteData(chunk, properties, Size(piece.shape))
-                index = MetadataIndex(name, piece.offsets)
+        for name, shard in self._shards.items():
+            if shard.local.numel() or not math.prod(shard.shape):
+                properties = TensorProperties(shard.local.dtype)
+                chunk = ChunkStorageMetadata(Size(shard.offsets), shard.local.shape)
+                data = TensorWriteData(chunk, properties, Size(shard.shape))
+                index = MetadataIndex(name, shard.offsets)
                 items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         signals.deliver()
-        return self._pieces[write_item.index.fqn].local
+        return self._shards[write_item.index.fqn].local
 
 
-def write(folder: Path, pieces: Mapping[str, LocalShard], ranks: Ranks) -> tuple[Index, set[str]]:
-    """Returns the index of all ranks' pieces, which only the first rank gets, and the names of the
+def write(folder: Path, shards: Mapping[str, LocalShard], ranks: Ranks) -> tuple[Index, set[str]]:
+    """Returns the index of all ranks' shards, which only the first rank gets, and the names of the
     files that this rank wrote. They are not flushed yet."""
-    planner, writer = _Planner(pieces), dcp.FileSystemWriter(folder, sync_files=False)
+    planner, writer = _Planner(shards), dcp.FileSystemWriter(folder, sync_files=False)
     with ranks.together():
         plan = planner.create_local_plan()
     plans = ranks.collect(plan)
@@ -71,26 +71,26 @@ def write(folder: Path, pieces: Mapping[str, LocalShard], ranks: Ranks) -> tuple
     with ranks.together(), writing_to(folder):
         if ranks.leads:
             places = {result.index: result.storage_data for some in results for result in some}
-            index = _index(pieces, metadata.state_dict_metadata, places)
+            index = _index(shards, metadata.state_dict_metadata, places)
             writer.finish(metadata, results)
     return index, {result.storage_data.relative_path for result in own}
 
 
 def _index(
-    pieces: Mapping[str, LocalShard],
+    shards: Mapping[str, LocalShard],
     tensors: Mapping[str, Any],
     storage: Mapping[MetadataIndex, Any],
 ) -> Index:
     index: Index = {}
-    for name, piece in pieces.items():
+    for name, shard in shards.items():
         stored = tensors.get(name)
         chunks = [] if stored is None else stored.chunks
-        if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(piece.shape):
+        if sum(chunk.sizes.numel() for chunk in chunks) != math.prod(shard.shape):
             raise CheckpointError(f"the ranks of process_group hold only a part of {name}")
         places = [storage[MetadataIndex(name, chunk.offsets)] for chunk in chunks]
         index[name] = {
-            "shape": piece.shape,
-            "dtype": str(piece.local.dtype).removeprefix("torch."),
+            "shape": shard.shape,
+            "dtype": str(shard.local.dtype).removeprefix("torch."),
             "chunks": [
                 {
                     "offsets": chunk.offsets,

@@ -1,6 +1,6 @@
-"""The packs that `reuse_packed_weights` keeps.
+"""When a pack of weights is stale, and the packs that `reuse_packed_weights` keeps.
 
-They are found by the address of the weights that a kernel is about to read. That works alike in
+Those are found by the address of the weights that a kernel is about to read. That works alike in
 forward, in backward and inside a compiled graph's operators, and leaves no reference to a pack in
 a module or a graph. Weights that a parametrization computed have another address, and find none.
 """
@@ -13,19 +13,15 @@ import torch
 from torch import Tensor
 
 from ..kernels import Kernels, PackedWeights, Stack, WeightList, Weights
-from ..torch_support import span
-
-
-def version_of(weight: Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
-
-
-def storage_of(parameter: Tensor) -> Tensor:
-    """The tensor that holds the values. A DTensor's `to_local` would give only a view of it."""
-    return getattr(parameter, "_local_tensor", parameter)
+from ..torch_support import span, storage_of, version_of
 
 
 class WeightSnapshot(NamedTuple):
+    """A parameter as it was when it was packed. The pack is fresh for as long as this `matches`.
+
+    This is the one rule for frozen packs, in eager and in compiled code, and for reused ones.
+    """
+
     source: Tensor  # held, so that its address cannot go to another tensor
     version: int
     # Writes through `.data` change no version. Where it is cheap to look, a few values show them.
@@ -33,32 +29,41 @@ class WeightSnapshot(NamedTuple):
     seen: Tensor | None
 
     @staticmethod
-    def of(weight: Tensor) -> "WeightSnapshot":
-        version, source = version_of(weight), weight.detach()
-        watched = source[..., -1, :8] if source.is_cpu and source.numel() else None
-        return WeightSnapshot(
-            source, version, watched, None if watched is None else watched.clone()
-        )
+    def of(parameter: Tensor) -> "WeightSnapshot":
+        source, version = storage_of(parameter).detach(), version_of(parameter)
+        if not (source.is_cpu and source.numel()):
+            return WeightSnapshot(source, version, None, None)
+        watched = source[..., -1, :8]
+        return WeightSnapshot(source, version, watched, watched.clone())
 
-    def fits(self, weight: Tensor) -> bool:
+    def matches(self, parameter: Tensor) -> bool:
         return (
-            weight.data_ptr() == self.source.data_ptr()
-            and (weight.is_inference() or weight._version == self.version)
+            storage_of(parameter).data_ptr() == self.source.data_ptr()
+            and version_of(parameter) == self.version
             and (self.watched is None or self.seen is None or self.watched.equal(self.seen))
         )
+
+
+def all_match(snapshots: Sequence[WeightSnapshot], parameters: Sequence[Tensor]) -> bool:
+    return len(snapshots) == len(parameters) and all(
+        map(WeightSnapshot.matches, snapshots, parameters)
+    )
 
 
 Parameters = Callable[[], Sequence[Tensor]]
 
 
 class Projection:
-    """One projection of a module's experts. `current` gives the parameters that it has now. Under
-    FSDP those are gathered anew for each pass, and only their `shards` show a change."""
+    """The kept packs of one projection, gate_up or down, of a module's experts.
+
+    `current` gives the parameters that it has now. Under FSDP those are gathered anew for each
+    pass, and only their `shards` show a change.
+    """
 
     def __init__(self, current: Parameters, shards: Parameters | None = None) -> None:
         self._current, self._shards = current, shards
         self._packs: dict[Hashable, PackedWeights] = {}
-        self._stamps: list[tuple[WeightSnapshot, int]] = []
+        self._snapshots: list[WeightSnapshot] = []
         self._given_up = False
         self.scopes = 0
 
@@ -67,31 +72,24 @@ class Projection:
 
     def forget(self) -> None:
         # What FSDP has gathered may be older than the shards, and nothing tells when it is renewed.
-        self._given_up |= self._shards is not None and bool(self._stamps)
-        self._packs, self._stamps = {}, []
+        if self._shards is not None and self._snapshots:
+            self._given_up = True
+        self._packs, self._snapshots = {}, []
 
     def packed(self, kernels: Kernels, weights: Stack, rotate: bool, gated: bool) -> Weights:
         watched = (self._shards or self._current)()
-        if self._stamps and not self._unchanged(watched):
+        if self._snapshots and not all_match(self._snapshots, watched):
             self.forget()
         if self._given_up:
             return weights
-        # A write to a DTensor raises its own version, and not that of the tensor inside.
-        self._stamps = self._stamps or [
-            (WeightSnapshot.of(storage_of(p)), version_of(p)) for p in watched
-        ]
+        if not self._snapshots:
+            self._snapshots = [WeightSnapshot.of(parameter) for parameter in watched]
         first = weights[0]
         key = kernels.description, weights.shape, first.stride(), first.dtype, rotate, gated
         if key not in self._packs:
             with span("weight packing for reuse"):
                 self._packs[key] = kernels.pack(weights, rotate, gated)
         return self._packs[key]
-
-    def _unchanged(self, watched: Sequence[Tensor]) -> bool:
-        return len(watched) == len(self._stamps) and all(
-            stamp.fits(storage_of(parameter)) and version == version_of(parameter)
-            for parameter, (stamp, version) in zip(watched, self._stamps, strict=True)
-        )
 
 
 _open: dict[Hashable, Projection] = {}

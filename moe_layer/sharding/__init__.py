@@ -1,1 +1,1 @@
-"""Who holds which experts: finding them in any model, their shards, and guards on wrappers."""
+"""Which rank holds which experts: finding them in any model, and making other tools see it."""

@@ -1,57 +1,98 @@
-"""Reading experts' weights from the module that holds them, ours or another library's."""
+"""Finding the experts of any model, ours or another library's, and reading their weights."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..engine.options import Options
 from ..engine.weights import ExpertShard, ExpertWeights
-from ..kernels import Activation
-from ..torch_support import always_recomputed, is_intercepted
-from .local_shard import is_dtensor
+from ..kernels import Activation, PackedWeights
+from ..torch_support import (
+    FSDP_MARK,
+    always_recomputed,
+    child,
+    is_intercepted,
+    local,
+    parameter_slots,
+)
+from .local_shard import local_shard
 
 # What `freeze` and `add_lora` put on a module.
 PACK = "int8_pack"
 ADAPTERS = "lora_gate_up_a", "lora_gate_up_b", "lora_down_a", "lora_down_b"
 ADAPTER_SCALE = "lora_scale"
 
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or the tensor itself."""
-    return tensor.to_local() if is_dtensor(tensor) else tensor
+_FINGERPRINT_VALUES = 16
 
 
 class ExpertsAccessor(NamedTuple):
+    """One module's experts, seen the same way whichever library built the module: where their
+    parameters are, which experts those hold, and how moe_layer runs them."""
+
     module: Any
     options: Options
     activation: Activation
-    transport: GroupTransport  # over the ranks that share out the experts
+    transport: GroupTransport  # over the ranks that hold the other shards
     stacked: bool = True  # False for a single expert, whose tensors have no expert axis
     transposed: bool = False  # whether inputs come before outputs
     names: tuple[str, str] = ("gate_up_proj", "down_proj")
     bypassed: str = ""  # why moe_layer does not run this module, if it does not
+    library: str = "moe_layer"  # or "transformers" or "Megatron": whose module it is
+
+    # Ownership
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether the module is one rank's part of a layer, so that no tool may take its tensors
+        for copies of other ranks'. transformers' DTensors say that themselves."""
+        return self.transport.size > 1 or getattr(self.module, "is_distributed", False)
+
+    @property
+    def under_fsdp(self) -> bool:
+        return FSDP_MARK in self.module.__dict__
+
+    def experts_held(self) -> dict[Tensor, range]:
+        """For each parameter: which of the E experts this rank has in it, whole or in part."""
+        held = {}
+        for parameter in self.module.parameters():
+            if self.stacked and parameter.dim():
+                rows = local_shard(parameter, self.transport).slices[0]
+                held[parameter] = range(rows.start, rows.stop)
+            else:
+                held[parameter] = range(0)
+        return held
+
+    def matrices(self, name: str) -> list[Tensor]:
+        """The parameters that hold a projection: none if it is released or parametrized."""
+        parameter = parameter_slots(self.module).get(name)
+        return [] if parameter is None else [parameter]
+
+    # Running
 
     def upright(self, matrices: Tensor) -> Tensor:
         """A projection's parameter as [L, outputs, inputs]."""
-        stack = self._stack(matrices)
+        stack = local(matrices) if self.stacked else matrices[None]
         return stack.mT if self.transposed else stack
-
-    def _stack(self, tensor: Tensor) -> Tensor:
-        return local(tensor) if self.stacked else tensor[None]
 
     def weights(self) -> ExpertWeights:
         """Reads each attribute once, since a parametrization computes it anew each time."""
         module = self.module
-        pack = module._modules.get(PACK)
-        with always_recomputed():
-            packs = [] if pack is None else pack.read(self)
-        found: list[Any] = [*packs] or [self.upright(getattr(module, name)) for name in self.names]
+        found: list[Any] = []
+        if (pack := child(module, PACK)) is not None:
+            with always_recomputed():
+                found += pack.read(self)
+        if not found:
+            found = [self.upright(getattr(module, name)) for name in self.names]
         for name in self.names:
             bias = getattr(module, f"{name}_bias", None)
-            found.append(None if bias is None else self._stack(bias))
+            if bias is not None:
+                bias = local(bias) if self.stacked else bias[None]
+            found.append(bias)
         if hasattr(module, ADAPTER_SCALE):
             gate_up_a, gate_up_b, down_a, down_b = (local(getattr(module, n)) for n in ADAPTERS)
             scale = getattr(module, ADAPTER_SCALE)
@@ -62,13 +103,31 @@ class ExpertsAccessor(NamedTuple):
         return ExpertShard(self.weights(), self.activation, self.options, self.transport)
 
     def infer(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
-        """The experts' output, if a pack has a short way to it."""
-        pack = self.module._modules.get(PACK)
+        """The output by frozen experts' inference fast path, or None if that does not apply."""
+        pack = child(self.module, PACK)
         return None if pack is None or is_intercepted() else pack.infer(self, x, expert_ids, probs)
 
-    @property
-    def under_fsdp(self) -> bool:
-        return "_is_fsdp_managed_module" in self.module.__dict__
+    def fingerprint(self, weights: ExpertWeights | None = None) -> Tensor | None:
+        """An int64 on the weights' device that two ranks have in common only if one's experts are
+        copies of the other's. It reads a few values and does not wait for the device.
+
+        Experts that start alike on purpose, as constants or upcycled from one dense layer, give the
+        rank's number instead. Pass `weights` if they have been read already.
+        """
+        if self.transport.size == 1:
+            return None
+        down = (self.weights() if weights is None else weights).down
+        values = down
+        if isinstance(down, PackedWeights):
+            values = down.scales.flatten(1)[:, None, : down.shape[1]]  # without any padding
+        if not isinstance(values, Tensor) or values.is_meta or values.shape[-1] < 8:
+            return None
+        values = values.detach()
+        count = min(_FINGERPRINT_VALUES, values.shape[-1] // 8 * 4)  # to fill whole int64 words
+        other = values[-1, -1, :count] if len(values) > 1 else values[0, -1, -count:]
+        difference = (values[0, -1, :count] - other).nan_to_num_(0, 0, 0)
+        word = difference.view(torch.int64).sum()
+        return word.masked_fill_(word == 0, self.transport.rank)
 
 
 # Integrations add the functions that recognise their libraries' modules.
@@ -76,19 +135,47 @@ finders: list[Callable[[nn.Module], ExpertsAccessor | None]] = []
 
 
 def accessor_of(module: Any) -> ExpertsAccessor | None:
-    if hasattr(type(module), "_accessor"):
-        return module._accessor()
+    if hasattr(type(module), "experts_accessor"):
+        return module.experts_accessor()
     for find in finders:
         if (accessor := find(module)) is not None:
             return accessor
     return None
 
 
-def experts_in(model: nn.Module) -> Iterator[tuple[str, ExpertsAccessor]]:
+def find_experts(model: nn.Module) -> dict[str, ExpertsAccessor]:
+    """Every module with routed or shared experts, under each path that it has. The root's is ""."""
     checks.module("model", model)
-    for name, module in model.named_modules():
-        if accessor := accessor_of(module):
-            yield name or type(module).__name__, accessor
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: found for path, module in modules if (found := accessor_of(module))}
+
+
+def experts_in(model: nn.Module) -> Iterator[tuple[str, ExpertsAccessor]]:
+    """Each of `find_experts`' modules once, with a name for messages."""
+    seen = set()
+    for path, accessor in find_experts(model).items():
+        if accessor.module not in seen:
+            seen.add(accessor.module)
+            yield path or type(accessor.module).__name__, accessor
+
+
+def sharded_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The name of each parameter and buffer of a sharded `MoEExperts`, with that module."""
+    for path, accessor in find_experts(model).items():
+        if accessor.library == "moe_layer" and accessor.is_sharded:
+            module = accessor.module
+            for name, _ in chain(module.named_parameters(path), module.named_buffers(path)):
+                yield name, module
+
+
+def refuse_megatron(model: nn.Module, caller: str) -> None:
+    """For transforms that need the experts stacked in one parameter."""
+    for name, accessor in experts_in(model):
+        if accessor.library == "Megatron":
+            raise ValueError(
+                f"{caller} does not work under Megatron, which keeps the parameters of {name} in "
+                "a layout of its own; use a moe_layer.MoELayer, or a transformers model"
+            )
 
 
 def refuse_bypass(module: nn.Module, arguments: object) -> None:

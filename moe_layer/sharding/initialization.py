@@ -1,4 +1,4 @@
-"""Initial weights that do not depend on how the experts are shared out."""
+"""Initial weights that do not depend on how the experts are sharded."""
 
 import torch
 from torch import Tensor

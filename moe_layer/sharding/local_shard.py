@@ -2,29 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..comm.transport import GroupTransport
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
-
-
-def is_dtensor(value: object) -> "TypeGuard[DTensor]":
-    """Without importing DTensor, which takes a second."""
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+from ..torch_support import is_dtensor, shard_offsets
 
 
 class LocalShard(NamedTuple):
+    """This rank's block of a tensor that may be spread over ranks, be it a DTensor or plain."""
+
     local: Tensor  # shares memory with the tensor that it came from
     shape: tuple[int, ...]  # of the whole
     offsets: tuple[int, ...]
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """The index of this piece in the whole."""
+        """The index of this shard in the whole."""
         return slices(self.offsets, self.local.shape)
 
 
@@ -33,13 +28,12 @@ def slices(offsets: Sequence[int], sizes: Sequence[int]) -> tuple[slice, ...]:
 
 
 def local_shard(tensor: Tensor, across_experts: GroupTransport | None = None) -> LocalShard:
-    """A DTensor knows its place. A plain tensor is whole, unless the ranks `across_experts` share
-    out its first axis."""
+    """A DTensor knows its place. A plain tensor is whole, unless the ranks `across_experts` shard
+    its first axis."""
     tensor = tensor.detach()
     shape, offsets = list(tensor.shape), [0] * tensor.dim()
     if is_dtensor(tensor):
-        (chunk,) = tensor.__create_chunk_list__()
-        return LocalShard(tensor.to_local(), tuple(shape), tuple(chunk.offsets))
+        return LocalShard(tensor.to_local(), tuple(shape), shard_offsets(tensor))
     if across_experts is not None and shape:
         offsets[0] = shape[0] * across_experts.rank
         shape[0] *= across_experts.size
@@ -47,9 +41,9 @@ def local_shard(tensor: Tensor, across_experts: GroupTransport | None = None) ->
 
 
 @contextmanager
-def overwriting(piece: LocalShard, row: int | None = None) -> Iterator[Tensor]:
-    """Yields the whole tensor, or one row of it, to be filled. The piece keeps its own part."""
-    local, shape, index = piece.local, piece.shape, piece.slices
+def overwriting(shard: LocalShard, row: int | None = None) -> Iterator[Tensor]:
+    """Yields the whole tensor, or one row of it, to be filled. The shard keeps its own part."""
+    local, shape, index = shard.local, shard.shape, shard.slices
     if row is not None:
         held = range(index[0].start, index[0].stop)
         if row not in held:

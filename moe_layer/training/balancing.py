@@ -22,8 +22,8 @@ def move_biases(model: nn.Module, grid: Grid) -> None:
     for router in (module for module in model.modules() if isinstance(module, Router)):
         bias, rate = router.expert_bias, router.config.bias_update_rate
         if bias is not None and rate:
-            demand = router._counters.demand.to(bias.device, copy=True)
-            router._counters.demand.zero_()
+            demand = router.counters.demand.to(bias.device, copy=True)
+            router.counters.demand.zero_()
             for transport in grid.transports:
                 transport.sum_(demand, "bias update")
             bias += rate * (demand.sum() - len(demand) * demand).sign()
@@ -43,4 +43,4 @@ def set_loss_scale(model: nn.Module, scale: float | Tensor) -> None:
         checks.number("scale", scale, zero_allowed=True)
     for module in model.modules():
         if isinstance(module, Router):
-            module._counters.set_loss_scale(scale)
+            module.counters.set_loss_scale(scale)

@@ -1,13 +1,14 @@
 """The norm of gradients that lie spread over ranks."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import checks
 from ..comm.transport import GroupTransport
-from ..sharding.discovery import local
-from ..sharding.local_shard import is_dtensor
+from ..torch_support import is_dtensor, local, norms, scale_all_
 from .grid import experts_of
 
 _Groups = tuple["dist.ProcessGroup | None", ...]
@@ -19,13 +20,14 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales synchronised gradients so that their L2 norm, over all experts, is at most `max_norm`.
 
-    Parameters may be replicated, shared-out experts, or DTensors on any meshes. Returns the norm
+    Parameters may be replicated, sharded experts, or DTensors on any meshes. Returns the norm
     before clipping, which is the same on all ranks. Given a `pipeline_group`, which joins one rank
     of each stage, the norm is over all stages.
     """
     if max_norm != torch.inf:
         checks.number("max_norm", max_norm)
-    expert_groups = {p: m._transport.group for m in experts_of(model) for p in m.parameters()}
+    experts = experts_of(model, "clip_grad_norm_")
+    expert_groups = {p: module.transport.group for module in experts for p in module.parameters()}
     parameters = list(model.parameters())
     stages = GroupTransport(pipeline_group, "clip_grad_norm_").following(*parameters[:1])
     if not parameters:
@@ -36,23 +38,33 @@ def clip_grad_norm_(
     device = next((mesh.device_type for mesh in meshes), parameters[0].device)
 
     # Parameters decide which sums there are, since a gradient may be None on some ranks only.
-    squares: dict[_Groups, Tensor] = {}
+    gradients: dict[_Groups, list[Tensor]] = {}
     for parameter in parameters:
-        groups = _groups_that_split(parameter, expert_groups.get(parameter))
-        if groups not in squares:
-            squares[groups] = torch.zeros((), dtype=wide, device=device)
+        own = gradients.setdefault(_groups_that_split(parameter, expert_groups.get(parameter)), [])
         if parameter.grad is not None:
-            own = _placed_like(parameter, parameter.grad).to_dense()
-            squares[groups] += torch.linalg.vector_norm(own, dtype=wide).square().to(device)
-    for groups, total in squares.items():
+            own.append(_placed_like(parameter, parameter.grad).to_dense())
+    squares = []
+    for groups, own in gradients.items():
+        square = torch.zeros((), dtype=wide, device=device)
+        for alike in _by_kind(own):
+            square += torch.stack(list(norms(alike, wide))).square().sum().to(device)
         for group in groups:
-            GroupTransport(group, "clip_grad_norm_").sum_(total, "gradient norm")
+            GroupTransport(group, "clip_grad_norm_").sum_(square, "gradient norm")
+        squares.append(square)
 
-    norm = _over_stages(torch.stack(list(squares.values())).sum(), stages).sqrt()
+    norm = _over_stages(torch.stack(squares).sum(), stages).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for gradient in (local(p.grad) for p in parameters if p.grad is not None):
-        gradient.mul_(factor.to(gradient.device))
+    for alike in _by_kind(local(p.grad) for p in parameters if p.grad is not None):
+        scale_all_(alike, factor.to(alike[0].device))
     return norm
+
+
+def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    """Lists that one fused kernel can take."""
+    lists: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        lists.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return lists.values()
 
 
 def _over_stages(square: Tensor, stages: GroupTransport) -> Tensor:

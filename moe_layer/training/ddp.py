@@ -1,4 +1,4 @@
-"""Shared-out experts under DistributedDataParallel, which is told to leave them alone.
+"""Sharded experts under DistributedDataParallel, which is told to leave them alone.
 
 An expert's raw gradient sums the losses of its group. Each backward pass's share is divided by the
 group's size before it is accumulated. The accumulated gradient is then averaged over the replicas,
@@ -8,11 +8,11 @@ which can be repeated without harm.
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import Variable
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..sharding.guards import ExpertParallelModule, Preparation, sharded_names
+from ..sharding.discovery import sharded_tensors
+from ..sharding.guards import ExpertParallelModule, Preparation
+from ..torch_support import after_backward, hide_from_ddp
 from .grid import grid_of
 from .overflow import share_overflow
 from .sync import EXPERT_PHASE, average_gradients, copy_from_first_
@@ -29,19 +29,18 @@ def prepare_for_ddp(model: nn.Module, *, replica_group: "dist.ProcessGroup | Non
     for the rest, this copies the experts from their first replica to the others.
     """
     grid = grid_of(model, replica_group, "prepare_for_ddp")
-    if any(m._preparation and m._preparation.wrapper != "ddp" for m in grid.experts):
+    if any(m.preparation and m.preparation.wrapper != "ddp" for m in grid.experts):
         raise ValueError("prepare_for_ddp got a model that is already prepared for FSDP")
     if grid.experts:
         grid.ranks()  # before anything is copied between supposed replicas
     for module in grid.experts:
-        if module._preparation is None:
+        if module.preparation is None:
             module.register_forward_pre_hook(torch.compiler.disable(_hook_parameters))
             module.register_forward_hook(torch.compiler.disable(_hook_output))
-        module._preparation = Preparation("ddp", grid.across_replicas)
+        module.preparation = Preparation("ddp", grid.across_replicas)
     for tensor in grid.expert_tensors():
         copy_from_first_(tensor, [grid.across_replicas])
-    ignored = {*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *sharded_names(model)}
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+    hide_from_ddp(model, (name for name, _ in sharded_tensors(model)))
 
 
 def _hook_parameters(module: ExpertParallelModule, arguments: object) -> None:
@@ -50,8 +49,8 @@ def _hook_parameters(module: ExpertParallelModule, arguments: object) -> None:
     def on_gradient(gradient: Tensor | None) -> Tensor | None:
         # Replicas might produce a module's gradients in different orders, so all are awaited.
         _unaveraged[module] = True
-        Variable._execution_engine.queue_callback(lambda: _average_over_replicas(module))
-        return None if gradient is None else gradient / module._transport.size
+        after_backward(lambda: _average_over_replicas(module))
+        return None if gradient is None else gradient / module.transport.size
 
     for parameter in module.parameters():
         if parameter.requires_grad and parameter not in _hooked:
@@ -61,8 +60,9 @@ def _hook_parameters(module: ExpertParallelModule, arguments: object) -> None:
 
 @torch.no_grad()
 def _average_over_replicas(module: ExpertParallelModule) -> None:
-    assert module._preparation is not None
-    replicas = module._preparation.across_replicas
+    assert module.preparation is not None
+    replicas = module.preparation.across_replicas
+    assert replicas is not None
     if _unaveraged.pop(module, False) and replicas.size > 1 and _is_syncing(module):
         average_gradients([*module.parameters()], [replicas], replicas.size, EXPERT_PHASE)
 
@@ -72,7 +72,7 @@ def _hook_output(module: ExpertParallelModule, arguments: object, output: Tensor
 
     def on_gradient(gradient: Tensor) -> None:
         _unchecked[module] = None
-        Variable._execution_engine.queue_callback(_share_overflow)
+        after_backward(_share_overflow)
 
     if output.requires_grad:
         output.register_hook(on_gradient)
@@ -86,7 +86,7 @@ def _share_overflow() -> None:
 
 
 def _is_syncing(module: ExpertParallelModule) -> bool:
-    assert module._preparation is not None
-    ddp = module._preparation.ddp()
+    assert module.preparation is not None
+    ddp = module.preparation.ddp()
     # Both flags are off when this pass and the last forward pass are inside `no_sync`.
     return ddp is None or ddp.require_backward_grad_sync or ddp.require_forward_param_sync

@@ -1,8 +1,8 @@
-"""Shared-out experts under FSDP2: DTensors of all the experts, sharded again among replicas."""
+"""Sharded experts under FSDP2: DTensors of all the experts, sharded again among replicas."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..comm.transport import GroupTransport
 from ..sharding.guards import Preparation
-from ..sharding.local_shard import is_dtensor
+from ..torch_support import local
 from .grid import Grid, grid_of
 from .overflow import non_finite_flags
 
@@ -24,7 +25,7 @@ _OPTIONS = "mp_policy", "offload_policy", "reshard_after_forward"
 def prepare_for_fsdp(
     model: nn.Module, *, replica_group: "dist.ProcessGroup | None" = None, **options: Any
 ) -> None:
-    """Applies `fully_shard` to the shared-out experts, among their replicas. Shard the rest of the
+    """Applies `fully_shard` to the sharded experts, among their replicas. Shard the rest of the
     model afterwards, over all ranks of the grid.
 
     Backward then leaves the gradients of one process that averaged all ranks' losses. `options` are
@@ -38,31 +39,39 @@ def prepare_for_fsdp(
     if not grid.experts:
         return
     mesh, replicas = _mesh(grid), grid.across_replicas.size
-    # The experts are inside a layer: their input is cast already, and routing weights stay wide.
-    options["mp_policy"] = dataclasses.replace(
-        options.get("mp_policy", MixedPrecisionPolicy()),
-        cast_forward_inputs=False,
-        output_dtype=None,
-    )
+    if model not in grid.experts:
+        # The module around the experts has cast their input already, and routing weights stay wide.
+        options["mp_policy"] = dataclasses.replace(
+            options.get("mp_policy", MixedPrecisionPolicy()),
+            cast_forward_inputs=False,
+            output_dtype=None,
+        )
 
     def placement(parameter: Tensor) -> Shard:
         """An axis that divides evenly, since there may be fewer local experts than replicas."""
-        sizes = enumerate(parameter.to_local().shape if is_dtensor(parameter) else ())
+        sizes = enumerate(local(parameter).shape)
         return Shard(next((axis for axis, size in sizes if size % replicas == 0), 0))
 
     for module in grid.experts:
-        module._preparation = Preparation("fsdp", grid.across_replicas)
+        module.preparation = Preparation("fsdp")
         for name, own in list(module.named_parameters()):
             owner, _, attribute = name.rpartition(".")
-            stack = DTensor.from_local(own.detach(), mesh["expert"], [Shard(0)])
+            stack = DTensor.from_local(local(own.detach()), mesh["expert"], [Shard(0)])
             setattr(module.get_submodule(owner), attribute, nn.Parameter(stack, own.requires_grad))
-        sharded: Any = fully_shard(
-            module, mesh=mesh["replica"], shard_placement_fn=placement, **options
-        )
-        sharded.set_gradient_divide_factor = functools.partial(
-            divide_sum_by, sharded, replicas, then=_OverflowCheck(module, grid)
-        )
-        sharded.set_gradient_divide_factor(mesh.size())
+        fully_shard(module, mesh=mesh["replica"], shard_placement_fn=placement, **options)
+        average_over_grid(module, mesh["replica"])
+
+
+def average_over_grid(module: Any, replica_mesh: DeviceMesh) -> None:
+    """For experts that `fully_shard` has taken. FSDP averages over their replicas, but each
+    replica's gradient already sums the losses of a whole expert group."""
+    experts, replicas = module.transport, replica_mesh.size()
+    across_replicas = [GroupTransport(g, experts.name) for g in replica_mesh.get_all_groups()]
+    check = _OverflowCheck(module, [experts, *across_replicas])
+    module.set_gradient_divide_factor = functools.partial(
+        divide_sum_by, module, replicas, then=check
+    )
+    module.set_gradient_divide_factor(experts.size * replicas)
 
 
 class _OverflowCheck:
@@ -73,8 +82,8 @@ class _OverflowCheck:
     need no scaler, and are spared the wait for the other ranks.
     """
 
-    def __init__(self, module: nn.Module, grid: Grid) -> None:
-        self._transports, self._ran_in_fp16 = grid.transports, False
+    def __init__(self, module: nn.Module, transports: Sequence[GroupTransport]) -> None:
+        self._transports, self._ran_in_fp16 = transports, False
         module.register_forward_hook(self._note_dtype)
 
     def _note_dtype(self, module: nn.Module, arguments: object, output: Tensor) -> None:
@@ -104,7 +113,7 @@ def _check(grid: Grid, options: dict[str, Any]) -> None:
         raise TypeError(f"prepare_for_fsdp takes the options {', '.join(_OPTIONS)}; got {name}")
     if not isinstance(reshard := options.get("reshard_after_forward"), bool | None):
         raise TypeError(f"reshard_after_forward must be True, False or None, got {reshard!r}")
-    if any(module._preparation for module in grid.experts):
+    if any(module.preparation for module in grid.experts):
         raise ValueError("prepare_for_fsdp got a model that is already prepared for DDP or FSDP")
     size = grid.across_experts.size
     if grid.experts and grid.across_replicas.group is None and size < dist.get_world_size():

@@ -7,16 +7,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import checks
 from ..comm.transport import GroupTransport, published_expert_group
 from ..sharding.discovery import experts_in
-from ..sharding.guards import ExpertParallelModule, ranks_of, sharded_modules
+from ..sharding.guards import ExpertParallelModule, ranks_of
 
 
 class Grid(NamedTuple):
+    """The ranks that train one model, as this rank sees them: a row that shards the experts, and a
+    column of replicas that hold the same shard."""
+
     across_experts: GroupTransport
     across_replicas: GroupTransport
-    experts: list[ExpertParallelModule]  # those that are not shared out count as any other module
+    experts: list[ExpertParallelModule]  # the sharded ones; others count as any other module
 
     @property
     def transports(self) -> tuple[GroupTransport, GroupTransport]:
@@ -47,9 +49,17 @@ class Grid(NamedTuple):
         }
 
 
-def experts_of(model: nn.Module) -> list[ExpertParallelModule]:
-    checks.module("model", model)
-    return list(dict.fromkeys(sharded_modules(model).values()))
+def experts_of(model: nn.Module, caller: str) -> list[ExpertParallelModule]:
+    """The modules whose tensors differ from rank to rank of an expert group."""
+    sharded = {name: accessor for name, accessor in experts_in(model) if accessor.is_sharded}
+    for name, accessor in sharded.items():
+        if accessor.library == "Megatron":
+            raise ValueError(
+                f"{caller} cannot take a model in which Megatron has split {name} over ranks; "
+                "Megatron's own DistributedDataParallel, finalize_model_grads and optimizer "
+                "average and clip its gradients"
+            )
+    return [accessor.module for accessor in sharded.values()]
 
 
 def grid_of(
@@ -59,8 +69,8 @@ def grid_of(
     expert_group: "dist.ProcessGroup | None" = None,
 ) -> Grid:
     """`expert_group` stands in for the layers' group where a pipeline stage has no experts."""
-    experts = experts_of(model)
-    groups = [module._transport.group for module in experts]
+    experts = experts_of(model, caller)
+    groups = [module.transport.group for module in experts]
     if expert_group is not None:
         groups.append(GroupTransport(expert_group, caller).group)
     if len({tuple(ranks_of(group)) for group in groups}) > 1:
@@ -83,15 +93,13 @@ def refuse_unplaced_stage(model: nn.Module, grid: Grid) -> None:
     it. Raises if the grid leaves out those that would form its expert group."""
     if grid.across_experts.group is not None or any(experts_in(model)):
         return
-    if not (example := sorted(published_expert_group())) or not any(
-        True for _ in model.parameters()
-    ):
+    example = sorted(published_expert_group())
+    if not example or next(model.parameters(), None) is None:
         return
     size, stride, rank = len(example), example[1] - example[0], dist.get_rank()
     first = rank - rank // stride % size * stride
-    if not set(range(first, first + size * stride, stride)) <= set(
-        ranks_of(grid.across_replicas.group)
-    ):
+    would_be_group = set(range(first, first + size * stride, stride))
+    if not would_be_group.issubset(ranks_of(grid.across_replicas.group)):
         raise ValueError(
             f"{grid.across_replicas.name} got a model without experts, such as a pipeline stage, "
             f"in a job whose expert groups have {size} ranks; pass this rank's as expert_group, "

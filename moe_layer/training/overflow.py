@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..comm.transport import GroupTransport
 from ..sharding.guards import ExpertParallelModule
+from ..torch_support import local
 
 
 @torch.no_grad()
@@ -19,10 +20,11 @@ def share_overflow(modules: Sequence[ExpertParallelModule]) -> None:
     it on all of them."""
     by_group: dict[object, list[ExpertParallelModule]] = {}
     for module in modules:
-        by_group.setdefault(module._transport.group, []).append(module)
+        by_group.setdefault(module.transport.group, []).append(module)
     for alike in by_group.values():
-        gradients = [parameter.grad for module in alike for parameter in module.parameters()]
-        flags = non_finite_flags(gradients, [alike[0]._transport])
+        parameters = [parameter for module in alike for parameter in module.parameters()]
+        gradients = [None if p.grad is None else local(p.grad) for p in parameters]
+        flags = non_finite_flags(gradients, [alike[0].transport])
         for gradient, flag in zip(gradients, flags, strict=True):
             if gradient is not None and gradient.numel():
                 gradient[(0,) * gradient.dim()] += flag.to(gradient.device)

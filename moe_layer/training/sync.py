@@ -8,9 +8,9 @@ from torch import nn
 
 from ..comm.transport import GroupTransport
 from ..kernels import sum_dtype
-from ..sharding.local_shard import is_dtensor
+from ..torch_support import is_dtensor, local
 from .balancing import move_biases
-from .grid import grid_of, refuse_unplaced_stage
+from .grid import Grid, grid_of, refuse_unplaced_stage
 from .overflow import share_overflow
 
 EXPERT_PHASE = "expert gradient reduction"
@@ -33,13 +33,14 @@ def sync_gradients(
     refuse_unplaced_stage(model, grid)
     ranks = grid.across_experts.size * grid.across_replicas.size
     if ranks > 1:
-        if any(module._preparation for module in grid.experts) or _has_dtensors(model):
+        if any(module.preparation for module in grid.experts) or _has_other_dtensors(model, grid):
             raise ValueError(
                 "sync_gradients is not for a model that is prepared for DDP or FSDP, or has "
-                "DTensors: backward has averaged its gradients. Call update_balancing_bias instead"
+                "DTensors that shard_experts did not make: backward has averaged its gradients. "
+                "Call update_balancing_bias instead"
             )
         for module in grid.experts:
-            transport = GroupTransport(replica_group, module._transport.name)
+            transport = GroupTransport(replica_group, module.transport.name)
             average_gradients([*module.parameters()], [transport], ranks, EXPERT_PHASE)
         share_overflow(grid.experts)
         sharded = grid.expert_tensors()
@@ -59,22 +60,26 @@ def sync_parameters(
     only if the ranks built the model from different seeds."""
     grid = grid_of(model, replica_group, "sync_parameters", expert_group)
     refuse_unplaced_stage(model, grid)
-    if _has_dtensors(model):
+    if _has_other_dtensors(model, grid):
         raise ValueError("sync_parameters must be called before the model is sharded into DTensors")
     sharded = grid.expert_tensors()
     for tensor in (*model.parameters(), *model.buffers()):
         copy_from_first_(tensor, [grid.across_replicas] if tensor in sharded else grid.transports)
 
 
-def _has_dtensors(model: nn.Module) -> bool:
-    return any(map(is_dtensor, model.parameters()))
+def _has_other_dtensors(model: nn.Module, grid: Grid) -> bool:
+    """Whether anything but `shard_experts` has made a parameter a DTensor."""
+    modules = [m for m in grid.experts if m.is_distributed and not m.preparation]
+    ours = {parameter for module in modules for parameter in module.parameters()}
+    return any(is_dtensor(p) and p not in ours for p in model.parameters())
 
 
 def copy_from_first_(tensor: torch.Tensor, transports: Sequence[GroupTransport]) -> None:
-    value = tensor.detach().contiguous()
+    own = local(tensor.detach())
+    value = own.contiguous()
     for transport in transports:
         transport.broadcast_(value, "parameter broadcast")
-    tensor.detach().copy_(value)
+    own.copy_(value)
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
@@ -83,7 +88,7 @@ def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]
     for parameter in (p for p in parameters if p.requires_grad):
         if bucket and (
             (parameter.dtype, parameter.device) != (bucket[0].dtype, bucket[0].device)
-            or sum(p.numel() for p in bucket) + parameter.numel() > _BUCKET_ELEMENTS
+            or sum(local(p).numel() for p in (*bucket, parameter)) > _BUCKET_ELEMENTS
         ):
             yield bucket
             bucket = []
@@ -101,18 +106,23 @@ def average_gradients(
             gradient /= ranks
         return
     for bucket in _buckets(parameters):
-        sizes = [parameter.numel() for parameter in bucket]
-        flat = bucket[0].new_zeros(sum(sizes) + len(sizes), dtype=sum_dtype(bucket[0].dtype))
-        *places, holders = flat.split([*sizes, len(sizes)])
-        holders.copy_(torch.tensor([p.grad is not None for p in bucket], device="cpu"))
+        # The gradients side by side, and then a flag for each: whether any rank has it.
+        shapes = [local(parameter).shape for parameter in bucket]
+        sizes = [shape.numel() for shape in shapes]
+        dtype = sum_dtype(bucket[0].dtype)
+        flat = torch.zeros(sum(sizes) + len(sizes), dtype=dtype, device=bucket[0].device)
+        *runs, present = flat.split([*sizes, len(sizes)])
+        places = [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
+        present.copy_(torch.tensor([p.grad is not None for p in bucket], device="cpu"))
         for parameter, place in zip(bucket, places, strict=True):
             if parameter.grad is not None:
-                place.view_as(parameter).copy_(parameter.grad.to_dense())
+                place.copy_(local(parameter.grad).to_dense())
         for transport in transports:
             transport.sum_(flat, phase)
         flat /= ranks
         for index, (parameter, place) in enumerate(zip(bucket, places, strict=True)):
-            if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.copy_(place.view_as(parameter))
-            elif holders[index]:
-                parameter.grad = torch.empty_like(parameter).copy_(place.view_as(parameter))
+            if parameter.grad is None or parameter.grad.is_sparse:
+                if not present[index]:
+                    continue
+                parameter.grad = torch.empty_like(parameter)
+            local(parameter.grad).copy_(place)

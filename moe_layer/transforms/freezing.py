@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from torch import nn
 
 from .. import checks
-from ..sharding.discovery import PACK, ExpertsAccessor, experts_in
+from ..sharding.discovery import PACK, ExpertsAccessor, experts_in, refuse_megatron
+from ..torch_support import parameter_slots
 from .frozen_pack import Int8Pack
 
 
@@ -19,13 +20,12 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
             `state_dict` and `thaw` then work from the int8 values.
     """
     checks.flag("release", release)
-    accessors = [
-        h for _, h in experts_in(model) if h.options.precision != "float" and not h.bypassed
-    ]
+    refuse_megatron(model, "freeze")
+    accessors = [a for _, a in experts_in(model) if a.options.int8.forward and not a.bypassed]
     if not accessors:
         raise ValueError(
-            "freeze found no int8 experts: it needs a MoELayer, or a transformers model with "
-            'experts_implementation="moe_layer"'
+            "freeze found no int8 experts: it needs a MoELayer, MoEExperts, or a transformers "
+            'model with experts_implementation="moe_layer"'
         )
     for accessor in accessors:
         _check_packable(accessor)
@@ -67,11 +67,11 @@ def _check_packable(accessor: ExpertsAccessor) -> None:
             "freeze with release=True before fully_shard"
         )
     for name in accessor.names:
-        if name not in accessor.module._parameters:
+        if name not in parameter_slots(accessor.module):
             raise ValueError(
                 f"{kind}.{name} is computed by a parametrization, so it cannot be packed"
             )
-        parameter = accessor.module._parameters[name]
+        parameter = parameter_slots(accessor.module)[name]
         if parameter is not None and parameter.is_meta:
             raise ValueError(
                 f"{kind}.{name} is on the meta device; load the weights before freezing"
@@ -82,5 +82,5 @@ def _check_unshared(model: nn.Module, accessors: list[ExpertsAccessor]) -> None:
     uses = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     for accessor in accessors:
         for name in accessor.names:
-            if uses[accessor.module._parameters[name]] > 1:
+            if uses[parameter_slots(accessor.module)[name]] > 1:
                 raise ValueError(f"{name} is tied to another module's, so it cannot be released")

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..engine.pack_cache import WeightSnapshot, storage_of
+from ..engine.pack_cache import WeightSnapshot, all_match
 from ..kernels import PackedWeights, select
-from ..sharding.discovery import PACK, ExpertsAccessor, accessor_of, local, refuse_bypass
-from ..sharding.local_shard import is_dtensor
-from ..torch_support import eager_only, is_tracing
+from ..sharding.discovery import PACK, ExpertsAccessor, accessor_of, refuse_bypass
+from ..torch_support import eager_only, is_dtensor, is_tracing, parameter_slots, storage_of
 
 _FEW_ROUTES = 1024
 
 
 @torch.library.custom_op("moe_layer::is_fresh", mutates_args=())
 def _is_fresh(weight: Tensor, source: Tensor, version: Tensor, seen: Tensor | None) -> Tensor:
-    stamp = WeightSnapshot.of(source)._replace(version=int(version), seen=seen)
-    return torch.tensor(stamp.fits(weight), device="cpu")
+    snapshot = WeightSnapshot.of(source)._replace(version=int(version), seen=seen)
+    return torch.tensor(snapshot.matches(weight), device="cpu")
 
 
 @_is_fresh.register_fake
@@ -31,8 +30,12 @@ def _(*_: Tensor | None) -> Tensor:
 
 
 class Int8Pack(nn.Module):
-    """The packed projections of its parent. They are no buffers, so that no wrapper casts, saves
-    or broadcasts them; it is a module so that it follows the parent to another device."""
+    """The int8 copies of frozen experts' two projections, as a child of the experts' module.
+
+    It packs them again whenever the float weights change. After a release it holds the only copy,
+    and stands in for the float weights in state dicts. The packs are no buffers, so that no wrapper
+    casts, saves or broadcasts them; this is a module so that they follow a move to another device.
+    """
 
     def __init__(self, accessor: ExpertsAccessor) -> None:
         super().__init__()
@@ -40,17 +43,28 @@ class Int8Pack(nn.Module):
         self._release = False
         self._options = accessor.options
         self._packs: list[PackedWeights] = []  # none, once they may be stale
-        self._stamps: list[WeightSnapshot] = []
-        self._versions: list[Tensor] = []  # the stamps', in a form that causes no recompilation
+        self._snapshots: list[WeightSnapshot] = []
+        self._versions: list[Tensor] = []  # the snapshots', as tensors: no recompilation
         self._emptied: list[nn.Parameter] = []  # while released
         base = [*accessor.names, *(f"{name}_bias" for name in accessor.names)]
-        self._trained = [n for n in base if getattr(getattr(module, n, None), "requires_grad", 0)]
+        tensors = {name: getattr(module, name, None) for name in base}
+        self._trained = [name for name, t in tensors.items() if t is not None and t.requires_grad]
         self._hooks: list[RemovableHandle] = [
             module.register_forward_pre_hook(_before_forward),
             module.register_state_dict_post_hook(_after_reading),
             module.register_load_state_dict_pre_hook(_before_loading),
             module.register_load_state_dict_post_hook(_after_loading),
         ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stamps" in state:  # as version 0.1.0 pickled them
+            state["_snapshots"] = state.pop("_stamps")
+        super().__setstate__(state)
+
+    @property
+    def released_parameters(self) -> list[nn.Parameter]:
+        """The projections' parameters, without their memory, while they are released."""
+        return self._emptied
 
     def extra_repr(self) -> str:
         return f"released={self._release}"
@@ -87,34 +101,40 @@ class Int8Pack(nn.Module):
         weights = self._frozen_weights(accessor)
         if not weights:
             return []
-        if is_tracing() and self._stamps:
+        if is_tracing() and is_dtensor(weights[0]):
+            return self._fresh_packs_eagerly(accessor, weights)  # no operator sees their versions
+        if is_tracing() and self._snapshots:
             return [
                 replace(pack, fresh=_is_fresh(w, s.source, version, s.seen))
                 for pack, w, s, version in zip(
-                    self._packs, weights, self._stamps, self._versions, strict=True
+                    self._packs, weights, self._snapshots, self._versions, strict=True
                 )
             ]
-        fresh = bool(self._stamps) and all(map(WeightSnapshot.fits, self._stamps, weights))
-        if not (fresh and self._suits(accessor)):
+        return self._fresh_packs(accessor, weights)
+
+    def _fresh_packs(self, accessor: ExpertsAccessor, weights: list[Tensor]) -> list[PackedWeights]:
+        if not (all_match(self._snapshots, weights) and self._suits(accessor)):
             self.renew(accessor)
         return self._packs
+
+    _fresh_packs_eagerly = eager_only(_fresh_packs)
 
     def infer(
         self, accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor
     ) -> Tensor | None:
-        """The output by the shortest way, for a few tokens that need no gradients; or else None.
-        Whatever is unusual is left to the general way, which also has the right error for it."""
+        """The inference fast path: one native call, for a few tokens that need no gradients. It
+        returns None for whatever is unusual. That is left to the general path, and its errors."""
         module = accessor.module
         if (
             accessor.transport.size > 1
-            or accessor.options.batch_invariant  # the short way sums by expert
+            or accessor.options.batch_invariant  # the fast path sums by expert
             or any(type(tensor) is not Tensor for tensor in (x, expert_ids, probs))
             or (torch.is_grad_enabled() and (x.requires_grad or probs.requires_grad))
             or torch.is_autocast_enabled("cpu")
             or not (x.is_cpu and 0 < expert_ids.numel() <= _FEW_ROUTES)
             or any(
                 name not in accessor.names
-                for name, p in module._parameters.items()
+                for name, p in parameter_slots(module).items()
                 if p is not None
             )
         ):
@@ -128,16 +148,17 @@ class Int8Pack(nn.Module):
         return None
 
     def _frozen_weights(self, accessor: ExpertsAccessor) -> list[Tensor]:
-        """None if they are being trained after all, or are computed afresh for each call."""
-        found = [accessor.module._parameters.get(name) for name in accessor.names]
+        """The parameters to pack: none if they are being trained, or computed for each call."""
+        slots = parameter_slots(accessor.module)
+        found: list[Any] = [slots.get(name) for name in accessor.names]
         gathered = accessor.under_fsdp and not self._release
         if gathered or any(w is None or w.requires_grad for w in found):
-            self._packs, self._stamps = [], []
+            self._packs, self._snapshots = [], []
             return []
-        return [local(weight) for weight in found] if accessor.options.precision != "float" else []
+        return found if accessor.options.precision != "float" else []
 
     def _suits(self, accessor: ExpertsAccessor) -> bool:
-        """Whether the packs are for the kernels and the recipe that will run."""
+        """Whether the packs are for the kernels and the options that will run."""
         if not self._packs:
             return False
         pack, options = self._packs[0], accessor.options
@@ -153,7 +174,7 @@ class Int8Pack(nn.Module):
         weights, options = self._frozen_weights(accessor), accessor.options
         # Rounding twice would add to the error, so values that came out of a pack keep that pack.
         kept = self._packs if self._release and self._suits(accessor) else []
-        self._packs, self._stamps = [], []
+        self._packs, self._snapshots = [], []
         packs = []  # shown only when complete, since another thread may be in a forward pass
         for index, weight in enumerate(weights):
             matrices = accessor.upright(weight.detach())
@@ -161,23 +182,26 @@ class Int8Pack(nn.Module):
                 pack = kept[index]
             else:
                 kernels = options.kernels(weight.device, weight.dtype)
+                is_gate_up = index == 0
                 pack = kernels.pack(
-                    matrices, options.rotate, accessor.activation.gated and not index
+                    matrices, options.rotate, accessor.activation.gated and is_gate_up
                 )
             packs.append(pack if self._release else replace(pack, source=matrices))
         self._packs = packs
         if self._release and weights:
             self.release(accessor)
         else:
-            self._stamps = [WeightSnapshot.of(weight) for weight in weights]
-            self._versions = [torch.tensor(stamp.version, device="cpu") for stamp in self._stamps]
+            self._snapshots = [WeightSnapshot.of(weight) for weight in weights]
+            self._versions = [
+                torch.tensor(snapshot.version, device="cpu") for snapshot in self._snapshots
+            ]
 
     def release(self, accessor: ExpertsAccessor) -> None:
         """The parameters are put aside and not dropped, since an optimizer may hold them."""
-        self._emptied = [accessor.module._parameters[name] for name in accessor.names]
+        self._emptied = [parameter_slots(accessor.module)[name] for name in accessor.names]
         for name, parameter in zip(accessor.names, self._emptied, strict=True):
             storage_of(parameter).data = storage_of(parameter).new_empty(0)
-            accessor.module._parameters[name] = None
+            parameter_slots(accessor.module)[name] = None
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -189,7 +213,7 @@ class Int8Pack(nn.Module):
                 storage_of(parameter).data = values
             else:
                 parameter = nn.Parameter(values, requires_grad=False)
-            accessor.module._parameters[name] = parameter
+            parameter_slots(accessor.module)[name] = parameter
         self._emptied = []
 
     @torch.inference_mode(False)
@@ -210,7 +234,7 @@ class Int8Pack(nn.Module):
             if (moved.device, moved.dtype) == (pack.scales.device, pack.dtype):
                 continue
             if not self._emptied:
-                self._packs, self._stamps = [], []
+                self._packs, self._snapshots = [], []
                 break
             if moved.device != pack.scales.device:
                 floats = torch.stack([matrix.to(moved.device) for matrix in _unpacked(pack)])
@@ -231,7 +255,9 @@ def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:
 def _as_stored(accessor: ExpertsAccessor, pack: PackedWeights) -> Tensor:
     """The pack's values, in the layout of the parameter that it was made from."""
     experts, *matrix = pack.shape
-    shape = [experts] * accessor.stacked + (matrix[::-1] if accessor.transposed else matrix)
+    if accessor.transposed:
+        matrix.reverse()
+    shape = [experts, *matrix] if accessor.stacked else matrix
     values = pack.scales.new_empty(shape, dtype=pack.dtype)
     for place, unpacked in zip(accessor.upright(values), _unpacked(pack), strict=True):
         place.copy_(unpacked)
@@ -254,7 +280,7 @@ def _parts(module: nn.Module) -> tuple[Int8Pack, ExpertsAccessor]:
 
 
 def _before_forward(module: nn.Module, arguments: object) -> None:
-    if getattr(module, PACK)._emptied:
+    if getattr(module, PACK).released_parameters:
         refuse_bypass(module, arguments)
 
 
@@ -281,7 +307,9 @@ def _after_reading(module: nn.Module, state: dict[str, Tensor], prefix: str, _: 
     # A load that broke off left the weights in place, for the next call to empty them.
     entries |= {k: entries[k].detach() for n in accessor.names if (k := prefix + n) in entries}
     entries |= {prefix + name: w for name, w in pack.released_weights(accessor).items()}
-    state.update({k: entries.pop(k) for n in module._parameters if (k := prefix + n) in entries})
+    state.update(
+        {k: entries.pop(k) for n in parameter_slots(module) if (k := prefix + n) in entries}
+    )
     state.update(entries)
 
 

@@ -15,11 +15,11 @@ from ..sharding.discovery import (
     PACK,
     ExpertsAccessor,
     experts_in,
-    local,
     refuse_bypass,
+    refuse_megatron,
 )
 from ..sharding.initialization import draw_seed, fill_like_linear_
-from ..sharding.local_shard import is_dtensor
+from ..torch_support import is_dtensor, local
 from .freezing import editing
 
 # The least share of an update that rounding to nearest must keep, measured along the update.
@@ -36,16 +36,17 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
     checks.integer("rank", rank)
     if alpha is not None:
         checks.number("alpha", alpha)
-    accessors = {name: h for name, h in experts_in(model) if h.stacked and not h.bypassed}
+    refuse_megatron(model, "add_lora")
+    accessors = {name: a for name, a in experts_in(model) if a.stacked and not a.bypassed}
     if not accessors:
         raise ValueError(
-            "add_lora found no experts: it needs a MoELayer, or a transformers model with "
-            'experts_implementation="moe_layer"'
+            "add_lora found no experts: it needs a MoELayer, MoEExperts, or a transformers "
+            'model with experts_implementation="moe_layer"'
         )
     for name, accessor in accessors.items():
         if hasattr(accessor.module, ADAPTER_SCALE):
             raise ValueError(f"{name} has adapters already; call merge_lora first")
-        if accessor.under_fsdp or getattr(accessor.module, "_preparation", None):
+        if accessor.under_fsdp or getattr(accessor.module, "preparation", None):
             raise ValueError(
                 f"{name} is wrapped already, so nothing would average its adapters' gradients; "
                 "call add_lora first"
@@ -71,7 +72,7 @@ def merge_lora(model: nn.Module) -> None:
     Frozen experts are packed anew. Released ones get their float weights back, to hold the sum.
     An update too small for 16-bit weights is rounded stochastically, alike on all replicas.
     """
-    accessors = {name: h for name, h in experts_in(model) if hasattr(h.module, ADAPTER_SCALE)}
+    accessors = {name: a for name, a in experts_in(model) if hasattr(a.module, ADAPTER_SCALE)}
     for name, accessor in accessors.items():
         if is_dtensor(getattr(accessor.module, ADAPTERS[0])) != is_dtensor(_base(accessor)):
             raise ValueError(
@@ -129,7 +130,7 @@ def _initial_factors(accessor: ExpertsAccessor, rank: int) -> Sequence[Tensor]:
 def _base(accessor: ExpertsAccessor) -> Any:
     """The first projection's parameter, which a release has only put aside."""
     base = getattr(accessor.module, accessor.names[0])
-    return getattr(accessor.module, PACK)._emptied[0] if base is None else base
+    return getattr(accessor.module, PACK).released_parameters[0] if base is None else base
 
 
 def _placed_like_base(accessor: ExpertsAccessor, factor: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Packing experts' weights once for all the micro-batches of a step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import checks
 from ..engine.pack_cache import Projection, keeping
 from ..sharding.discovery import accessor_of
+from ..torch_support import fsdp_shards
 
 
 @contextmanager
@@ -38,39 +39,15 @@ def reuse_packed_weights(model: nn.Module | Sequence[nn.Module]) -> Iterator[Non
 
 
 def _projections(modules: list[nn.Module]) -> Iterator[tuple[tuple[int, str], Projection]]:
-    sharded = {
-        (id(each._module_info.module), each._module_info.param_name): each
-        for module in modules
-        for each in _fsdp_parameters(module)
-    }
-    for module in modules:
-        if accessor := accessor_of(module):
-            for name in accessor.names:
-                key, current = (id(module), name), partial(_parameter, module, name)
-                if key in sharded:
-                    yield key, Projection(current, partial(_shard, sharded[key]))
-                elif not accessor.under_fsdp:
-                    yield key, Projection(current)
-        elif read := getattr(type(module), "_expert_matrices", None):
-            for name, matrices in read(module).items():
-                yield (id(module), name), Projection(matrices)
+    shards = {place: read for module in modules for place, read in fsdp_shards(module).items()}
+    for accessor in filter(None, map(accessor_of, modules)):
+        for name in accessor.names:
+            key, current = (id(accessor.module), name), partial(accessor.matrices, name)
+            if read_shard := shards.get((accessor.module, name)):
+                yield key, Projection(current, partial(_as_list, read_shard))
+            elif not accessor.under_fsdp:
+                yield key, Projection(current)
 
 
-def _parameter(module: nn.Module, name: str) -> list[Tensor]:
-    """None, if it has been released or is computed by a parametrization."""
-    parameter = module._parameters.get(name)
-    return [] if parameter is None else [parameter]
-
-
-def _shard(fsdp_parameter: Any) -> list[Tensor]:
-    return [fsdp_parameter.sharded_param]
-
-
-def _fsdp_parameters(module: Any) -> list[Any]:
-    """FSDP2's records of what it manages through this module. A module's own attributes show the
-    shards only while it is not gathered."""
-    if not hasattr(type(module), "_get_fsdp_state"):
-        return []
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [each for group in groups if group is not None for each in group.fsdp_params]
+def _as_list(read: Callable[[], Tensor]) -> list[Tensor]:
+    return [read()]

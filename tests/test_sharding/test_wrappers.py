@@ -1,4 +1,4 @@
-"""Shared-out experts under DDP and FSDP2, against one process."""
+"""Sharded experts under DDP and FSDP2, against one process."""
 
 import copy
 import itertools
@@ -206,7 +206,7 @@ def test_an_unsafe_wrapping_is_refused_before_experts_are_lost():
 
     for wrapper in ("ddp", "fsdp"):
         model = wrap(Model(group), wrapper, ranks)
-        with pytest.raises(ValueError, match="CallPlan update_balancing_bias instead"):
+        with pytest.raises(ValueError, match="Call update_balancing_bias instead"):
             training.sync_gradients(model, **replicas)
     with pytest.raises(ValueError, match="would not reduce the gradient of adapter"):
         model.layers[0].experts.adapter = nn.Parameter(torch.zeros(2, 3))

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_layer
 from moe_layer import MoELayer, reuse_packed_weights, training
-from moe_layer.sharding.discovery import local
+from moe_layer.torch_support import local
 
 pytestmark = pytest.mark.npu
 PACKS = {"int8": 2, "int8_full": 4}  # of one experts module

@@ -3,15 +3,16 @@
 Initialisation, names, checkpoints, gradient buffers and optimizer state are therefore stock.
 """
 
-from collections.abc import Callable
-from functools import partial
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...engine.weights import ExpertWeights
 from ...kernels import WeightList
+from ...sharding.discovery import ExpertsAccessor
+from ...torch_support import parameter_slots
 
 _PROJECTIONS = "linear_fc1", "linear_fc2"
 
@@ -24,7 +25,8 @@ def _linears(experts: nn.Module, projection: str) -> list[nn.Module]:
 def _hand_over(linear: nn.Module) -> list[tuple[str, Tensor]]:
     """Takes the place of a linear layer's forward. It is called as a module, because DDP waits
     for an overlapped parameter gather in that module's pre-hook."""
-    return [(name, p) for name, p in linear._parameters.items() if p is not None and p.numel()]
+    slots = parameter_slots(linear)
+    return [(name, p) for name, p in slots.items() if p is not None and p.numel()]
 
 
 def take_over(experts: nn.Module, sharded_unlike_dense: bool) -> None:
@@ -64,14 +66,39 @@ def _read(experts: nn.Module, projection: str) -> tuple[WeightList, Tensor | Non
     return WeightList(weights), torch.stack(biases) if biases else None
 
 
-def watchers(experts: nn.Module) -> dict[str, Callable[[], list[Tensor]]]:
-    """Each gives a projection's weights without waiting for their values to be gathered."""
+class MegatronAccessor(ExpertsAccessor):
+    """The experts of a `MegatronMoELayer`, which is the `module`. Each expert has parameters of its
+    own, and tensor parallelism may leave a rank only a slice of each."""
 
-    def weights(projection: str) -> list[Tensor]:
-        found = (each for linear in _linears(experts, projection) for each in _hand_over(linear))
-        return [parameter for name, parameter in found if name.startswith("weight")]
+    @staticmethod
+    def of(layer: Any) -> "MegatronAccessor":
+        fields = layer, layer._options, layer._activation, layer._transport
+        return MegatronAccessor(*fields, names=_PROJECTIONS, library="Megatron")
 
-    return {projection: partial(weights, projection) for projection in _PROJECTIONS}
+    @property
+    def is_sharded(self) -> bool:
+        return self.transport.size > 1 or self.module.config.tensor_model_parallel_size > 1
+
+    def experts_held(self) -> dict[Tensor, range]:
+        held: dict[Tensor, range] = {}
+        for projection in _PROJECTIONS:
+            for kind in ("weight", "bias"):
+                parameters = _parameters(self.module.experts, projection, kind)
+                pairs = zip(parameters, self.module.local_expert_indices, strict=False)
+                held |= {parameter: range(expert, expert + 1) for parameter, expert in pairs}
+        return held
+
+    def matrices(self, name: str) -> list[Tensor]:
+        return _parameters(self.module.experts, name, "weight")
+
+    def weights(self) -> ExpertWeights:
+        return read(self.module.experts)
+
+
+def _parameters(experts: nn.Module, projection: str, kind: str) -> list[Tensor]:
+    """Each local expert's weight or bias, without waiting for its values to be gathered."""
+    found = (each for linear in _linears(experts, projection) for each in _hand_over(linear))
+    return [parameter for name, parameter in found if name.startswith(kind)]
 
 
 def claim_main_grads(weights: ExpertWeights) -> dict[str, WeightList]:

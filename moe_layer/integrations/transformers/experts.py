@@ -69,6 +69,7 @@ def accessor_of_experts(module: Any, transport: GroupTransport = _ALONE) -> Expe
         transposed=isinstance(module, Llama4TextExperts) or module.is_transposed,
         names=("gate_up_proj" if module.has_gate else "up_proj", "down_proj"),
         bypassed="" if name in _registered else f"its experts_implementation is {name!r}",
+        library="transformers",
     )
 
 

@@ -7,7 +7,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from support import gpt
 from support.ranks import on_ranks
 
-from moe_layer import checkpoint
+from moe_layer import add_lora, checkpoint, freeze, training
+from moe_layer.sharding.discovery import find_experts
 
 pytestmark = pytest.mark.megatron
 LAYOUT = checkpoint.ExpertLayout(stacked=True, gate_up="concatenated", transposed=False)
@@ -118,3 +119,23 @@ def test_our_own_checkpoints_store_a_megatron_model_whole_or_refuse_it(tmp_path)
         ]:
             with pytest.raises(checkpoint.CheckpointError, match=r"mlp over .*dist_checkpointing"):
                 function(*arguments)
+
+
+@on_ranks(2)
+def test_megatrons_experts_are_found_and_our_other_helpers_refuse_them():
+    model = gpt.make_trainer(gpt.ours, gpt.start(ep=2)).gpt
+    accessor, *_ = find_experts(model).values()
+    held = accessor.experts_held()
+    assert set(held) == set(accessor.module.experts.parameters())
+    assert set().union(*held.values()) == set(accessor.module.local_expert_indices)
+    for function, *arguments in [
+        (training.sync_gradients,),
+        (training.sync_parameters,),
+        (training.clip_grad_norm_, 1.0),
+        (training.prepare_for_ddp,),
+        (training.prepare_for_fsdp,),
+        (freeze,),
+        (add_lora, 2),
+    ]:
+        with pytest.raises(ValueError, match=rf"{function.__name__} .*Megatron"):
+            function(model, *arguments)
