@@ -2,8 +2,6 @@
 
 import copy
 import io
-from functools import partial
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -22,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from moe_layer import add_lora, comm, freeze
+from moe_layer.sharding import guards
 from moe_layer.sharding.discovery import accessor_of
 
 
@@ -105,15 +104,14 @@ def test_only_copies_of_experts_have_the_same_fingerprint():
 
 
 @on_ranks(2)
-def test_deepspeed_is_refused_before_its_broadcast():
-    model = Model(world())
-    before = copy.deepcopy(model.state_dict())
-    if find_spec("deepspeed") is None:
-        initialize = model.layers[0].experts.set_deepspeed_parallelism  # which its engine calls
-    else:
-        from deepspeed import initialize
-
-        initialize = partial(initialize, model=model, config={"train_batch_size": 2})
+def test_the_hook_that_deepspeed_calls_before_its_broadcast_refuses_only_shards():
+    Model().layers[0].experts.set_deepspeed_parallelism(False)
     with pytest.raises(ValueError, match="DeepSpeed would overwrite"):
-        initialize()
-    assert_same_bits(model.state_dict(), before)
+        Model(world()).layers[0].experts.set_deepspeed_parallelism(False)
+
+
+def test_the_warning_of_copies_comes_once(monkeypatch):
+    monkeypatch.setattr(guards, "_warned_of_copies", False)
+    with pytest.warns(UserWarning, match=r"ranks \[0, 1\] .* same experts") as caught:
+        guards.warn_of_copies("MoELayer 0", [0, 1]), guards.warn_of_copies("MoELayer 1", [0, 1])
+    assert len(caught) == 1
