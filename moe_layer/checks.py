@@ -82,9 +82,16 @@ def divisible(num_experts: int, ranks: int) -> None:
 
 
 def has_values(name: str, tensor: Tensor) -> None:
-    """That a kernel can read."""
+    """Refuses a tensor whose values no kernel can read."""
     if obstacle := why_unreadable(tensor):
         raise TypeError(f"{name} {obstacle}")
+
+
+def saved_for_backward(tensors: Sequence[Tensor | None]) -> None:
+    """They were readable in forward, but a hook or a wrapper may have changed them since."""
+    for tensor in () if is_tracing() else tensors:
+        if tensor is not None:
+            has_values("a tensor that was saved for backward", tensor)
 
 
 class Tensors:
@@ -140,12 +147,16 @@ def ids_in_range(name: str, ids: Tensor, limit: int | None, on_device: bool = Fa
         torch._assert_async(((ids >= -1) & (ids < limit)).all(), message)
     elif ids.numel():
         low, high = map(int, torch.aminmax(ids))
-        if low < -1 or (limit is not None and high >= limit):
-            expected = "at least 0" if limit is None else f"in [0, {limit})"
-            raise ValueError(
-                f"{name} must be {expected}, or -1 for an unused slot; "
-                f"got {low if low < -1 else high}"
-            )
+        id_bounds(name, low, high, limit)
+
+
+def id_bounds(name: str, low: int, high: int, limit: int | None) -> None:
+    """`ids_in_range`, given the lowest and the highest id."""
+    if low < -1 or (limit is not None and high >= limit):
+        expected = "at least 0" if limit is None else f"in [0, {limit})"
+        raise ValueError(
+            f"{name} must be {expected}, or -1 for an unused slot; got {low if low < -1 else high}"
+        )
 
 
 def compute_dtype(name: str, x: Tensor, **weights: Tensor | None) -> torch.dtype:

@@ -27,8 +27,9 @@ class _NoSecondDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
         raise RuntimeError(
-            "moe_layer has no second derivatives, as Hessian-vector products, gradient penalties "
-            "and torch.autograd.functional.jvp need; take finite differences of its gradients"
+            "moe_layer has no second derivatives, so you cannot differentiate twice through it, as "
+            "Hessian-vector products, gradient penalties and torch.autograd.functional.jvp do; "
+            "take finite differences of its gradients"
         )
 
 
@@ -42,16 +43,19 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     @functools.wraps(backward)
     def checked(ctx: Any, *gradients: Tensor | None) -> Gradients:
         saved, dense = ctx.saved_tensors, [_checked(gradient) for gradient in gradients]
-        for tensor in () if is_tracing() else saved:
-            if tensor is not None:
-                checks.has_values("a tensor that was saved for backward", tensor)
+        checks.saved_for_backward(saved)
         if not torch.is_grad_enabled():
             return backward(ctx, saved, *dense)
         with torch.no_grad():
             results = backward(ctx, saved, *dense)
-        return _NoSecondDerivative.apply(results, *saved, *gradients)
+        return refusing_second_derivatives(results, [*saved, *gradients])
 
     return checked
+
+
+def refusing_second_derivatives(results: Gradients, sources: Saved) -> Gradients:
+    """A backward's results. Under `create_graph`, their way back to `sources` raises."""
+    return _NoSecondDerivative.apply(results, *sources) if torch.is_grad_enabled() else results
 
 
 def _checked(gradient: Tensor | None) -> Tensor | None:

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..engine.arithmetic import without_autocast
 from ..kernels import Activation, select
 from ..kernels.backends import why_no_cpu_kernels
 from ..torch_support import eager_only
 from .first_order import Saved, first_order
 from .grouped_matmul import Product
-from .split import without_autocast
 
 # From here on, torch's fp32 matmuls are a few percent faster than ours, which is more than merging
 # gains. Only the gating is fused then.

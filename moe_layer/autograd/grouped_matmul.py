@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.compute_config import backward_dtype
+from ..engine.arithmetic import backward_dtype, without_autocast
+from ..engine.options import PRECISIONS, Int8Use
 from ..engine.pack_cache import reused
 from ..kernels import (
     Int8Rows,
@@ -18,9 +19,8 @@ from ..kernels import (
     sum_dtype,
 )
 from ..kernels.flops import counted
-from ..torch_support import eager_only
+from ..torch_support import eager_only, will_execute
 from .first_order import Saved, first_order, graph_edge
-from .split import without_autocast
 
 
 class Product(NamedTuple):
@@ -31,8 +31,12 @@ class Product(NamedTuple):
     precision: Precision = "float"
     rotate: bool = False
 
+    @property
+    def int8(self) -> Int8Use:
+        return PRECISIONS[self.precision]
+
     def operand(self, rows: Tensor) -> Rows:
-        return rows if self.precision == "float" else self.kernels.quantize(rows, self.rotate)
+        return self.kernels.quantize(rows, self.rotate) if self.int8.forward else rows
 
     def multiply(self, rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(rows, Int8Rows):
@@ -40,12 +44,12 @@ class Product(NamedTuple):
         return counted(self.kernels).matmul(rows, weights, offsets, dtype)
 
     def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
-        return backward_dtype(self.kernels, self.precision, rows_dtype)
+        return backward_dtype(self.kernels, self.int8, rows_dtype)
 
     def input_gradient(
         self, dy: Tensor, weights: Weights, offsets: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        operand = self.operand(dy) if self.precision == "int8_full" else dy
+        operand = self.operand(dy) if self.int8.dgrad else dy
         return self.multiply(operand, weights.mT, offsets, dtype)
 
     def weight_gradient(self, dy: Tensor, operand: Rows, offsets: Tensor, like: Tensor) -> Tensor:
@@ -55,7 +59,7 @@ class Product(NamedTuple):
         if like.mT.is_contiguous() and not like.is_contiguous():
             return self.weight_gradient(operand, dy, offsets, like.mT).mT
         terms, gradient = [OuterProduct(dy, operand, offsets)], like.new_empty(like.shape)
-        if self.precision == "int8_full":
+        if self.int8.wgrad:
             counted(self.kernels).int8_weight_gradient(terms, gradient, False, self.rotate)
         else:
             counted(self.kernels).weight_gradient(terms, gradient, False)
@@ -91,14 +95,18 @@ class GroupedMatmul(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, saved: Saved, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         offsets, rows, scales, _, *tensors = saved
-        product, wanted = ctx.product, ctx.needs_input_grad[3:]
+        product = ctx.product
+        # Every tensor argument has an entry, and a pack has none.
+        needed = (will_execute(node) for node, _ in ctx.next_functions)
+        wants_rows, _ = next(needed), next(needed)
+        wanted = [pack is None and next(needed) for pack in ctx.packs]
         operand = rows if scales is None else Int8Rows(rows, scales, product.rotate)
         dtype = ctx.rows_dtype if len(tensors) == 1 else sum_dtype(ctx.rows_dtype)
         drows, dweights = None, []
         for dy, tensor, pack, wants in zip(gradients, tensors, ctx.packs, wanted, strict=True):
             dy = dy.to(product.backward_dtype(ctx.rows_dtype))
             with without_autocast(dy):
-                if ctx.needs_input_grad[1]:
+                if wants_rows:
                     weights = tensor if pack is None else pack
                     term = product.input_gradient(dy, weights, offsets, dtype)
                     drows = term if drows is None else drows.add_(term)

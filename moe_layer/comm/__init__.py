@@ -1,4 +1,4 @@
-"""Communication: the plan, the transport and the schedules. Only launching is public."""
+"""Communication: headers, the exchanges and their schedules. Only launching is public."""
 
 from .launch import World, init
 

@@ -1,23 +1,33 @@
-"""The count exchange, and the plan that follows from it.
+"""The count exchange: the one step of a call in which the host waits for the device.
 
 A token travels once to each rank that holds any of its experts. Such a (token, rank) pair is a
 *copy*. Copies are sorted by rank just as routes are by expert, so both are held as `Routes`.
+
+A *wave* is a run of each rank's tokens, whose copies travel together. How many waves there will be
+follows from the counts, so these are sent for many short *ranges* of tokens, and a wave is a run of
+ranges. The host then knows every size of the call without looking at the device again.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from functools import reduce
-from itertools import accumulate
+from itertools import pairwise
 from operator import or_
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import Routes
-from .header import Settings, exchange_headers
-from .transport import Transport
+from .. import checks
+from ..kernels import Kernels, Routes
+from .header import Settings, Table, exchange_headers, on_host
+from .transport import GroupTransport
+
+_RANGES = 64
+# To keep headers short, one number holds a count of copies above a count of routes.
+_COPY = 1 << 32
+_GRAD_MODE_OFF = -1
 
 
 class GradNeeds(IntFlag):
@@ -33,24 +43,20 @@ class GradNeeds(IntFlag):
         wanted = rows.requires_grad, probs is not None and probs.requires_grad, weights
         return GradNeeds(sum(flag << bit for bit, flag in enumerate(wanted)))
 
+    def encode(self) -> int:
+        """As a number for a header, which also tells whether gradients are enabled."""
+        return int(self) if torch.is_grad_enabled() else _GRAD_MODE_OFF
 
-_GRAD_MODE_OFF = -1
-
-
-def announce(needs: GradNeeds) -> int:
-    """This rank's needs as a number for a header."""
-    return int(needs) if torch.is_grad_enabled() else _GRAD_MODE_OFF
-
-
-def joint_needs(name: str, announced: Sequence[int]) -> GradNeeds:
-    """What any rank needs. All must then take part in backward."""
-    needs = GradNeeds(reduce(or_, (max(number, 0) for number in announced)))
-    if needs and _GRAD_MODE_OFF in announced:
-        raise ValueError(
-            f"{name}: rank {announced.index(max(announced))} needs gradients, but rank "
-            f"{announced.index(_GRAD_MODE_OFF)} runs with gradients disabled"
-        )
-    return needs
+    @staticmethod
+    def of_any_rank(name: str, encoded: list[int]) -> "GradNeeds":
+        """If any rank needs a gradient, all must take part in backward."""
+        needs = GradNeeds(reduce(or_, (max(number, 0) for number in encoded)))
+        if needs and _GRAD_MODE_OFF in encoded:
+            raise ValueError(
+                f"{name}: rank {encoded.index(max(encoded))} needs gradients, but rank "
+                f"{encoded.index(_GRAD_MODE_OFF)} runs with gradients disabled"
+            )
+        return needs
 
 
 class Traffic(NamedTuple):
@@ -64,135 +70,244 @@ class Traffic(NamedTuple):
     most_routes: int  # no rank computes more
 
 
-class _Counts(NamedTuple):
-    """One rank's numbers in the count exchange. Only the last differs by addressee."""
+class Call(NamedTuple):
+    """What the ranks have agreed on, for both directions of one call."""
 
-    needs: int
-    fingerprint: int
-    routes: int
-    own_routes: int
-    copies: int
-    own_copies: int
-    most_copies_to_one: int
-    most_routes_to_one: int
-    fewest_routes_to_one: int
-    tokens: int
-    offer: int
-    copies_for_you: int
+    transport: GroupTransport
+    needs: GradNeeds  # of any rank
+    number: int = 0  # the same on all ranks, and another for each call in the group
+    # A hash of each rank's routing. If a checkpoint's second pass routes otherwise, the first
+    # pass's plan no longer fits the saved tensors.
+    routing_hashes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Wave:
-    """Copies that travel together."""
+    """The counts are for each rank: what this rank sends there, and what it receives from there."""
 
-    copies: Routes
+    tokens: slice  # of this rank
+    copies: Routes | None  # the slot of each row that is sent; None if they are in order already
     send_counts: list[int]
     receive_counts: list[int]
+    routes_sent: list[int]
+    routes_received: list[int]
+
+
+class _Totals(NamedTuple):
+    """What a rank tells all others. The numbers from `routing_hash` on come off its device."""
+
+    needs: int
+    tokens: int
+    id_limit: int
+    offer: int
+    routing_hash: int
+    weights_hash: int
+    lowest_id: int
+    highest_id: int
+    copies: int
+    routes: int
+    own_copies: int
+    own_routes: int
+    most_copies_to_one: int
+    most_routes_to_one: int
+    fewest_copies_to_one: int
+    fewest_routes_to_one: int
+
+
+class _ByRange(NamedTuple):
+    """For each rank, the running sums over the ranges of what goes there, and of what comes."""
+
+    sent: Table
+    received: Table
+    most_copies: int  # that any rank sends or receives in one range
+    most_routes: int
+
+    @staticmethod
+    def read(sent: Table, received: Table) -> "_ByRange":
+        """From rows of `_tally`."""
+        to_one_copies, to_one_routes, all_copies, all_routes = zip(
+            *(row[:4] for row in received), strict=True
+        )
+        return _ByRange(
+            [[0, *row[4:]] for row in sent],
+            [[0, *row[4:]] for row in received],
+            max(sum(to_one_copies), *all_copies),
+            max(sum(to_one_routes), *all_routes),
+        )
+
+    def most_rows(self, per_route: bool) -> int:
+        return self.most_routes if per_route else self.most_copies
+
+
+def sort_counted(kernels: Kernels, ids: Tensor, groups: int, rows: int) -> Routes:
+    """`sort_routes` where the host knows the number of rows, and so need not ask the device."""
+    routes = kernels.sort_routes(ids, groups, spare=True)
+    if len(routes) == rows:
+        return routes
+    return Routes(routes.order[:rows].clone(), routes.offsets, routes.num_tokens, routes.top_k)
 
 
 @dataclass(frozen=True)
-class Plan:
-    rank: int
-    local_experts: int
-    everything: Wave  # with the copies that a rank addresses to itself
-    needs: GradNeeds
+class Counts:
+    """The outcome of a count exchange."""
+
+    call: Call
     traffic: Traffic
-    fingerprints: tuple[int, ...]  # of each rank's routing
     most_tokens: int
     fewest_remote_routes: int  # no rank sends fewer to the others, or gets fewer from them
     offered_by_all: bool
+    weights_hashes: list[int]  # each rank's, or 0
+    ranks_TK: Tensor  # of each slot's expert, or -1
+    _copies_TK: Tensor  # the same, but with each rank only once in a row
+    _by_range: _ByRange
 
-    def remote_waves(self, count: int) -> list[Wave]:
-        """The copies that leave their rank, with each pair of ranks' share cut evenly."""
-        whole = self.everything
-        per_rank = whole.copies.order.split(whole.send_counts)
+    @property
+    def own_routes(self) -> int:
+        """Of this rank's tokens to this rank's experts."""
+        return self._by_range.sent[self.call.transport.rank][-1] % _COPY
 
-        def span(rank: int, copies: int, wave: int) -> range:
-            copies = 0 if rank == self.rank else copies
-            return range(copies * wave // count, copies * (wave + 1) // count)
+    def waves(
+        self,
+        kernels: Kernels,
+        count: int = 1,
+        max_rows: int | None = None,
+        per_route: bool = False,
+        remote_only: bool = False,
+    ) -> list[Wave]:
+        """`count` waves, or more while any rank could have over `max_rows` copies in one; or so
+        many routes, if `per_route`. `remote_only` leaves out the copies that stay on their rank."""
+        by_range = self._by_range
+        if count > 1 and max_rows is not None:
+            by_range, count = self._within(count, max_rows, per_route)
+        ranges, tokens = len(by_range.sent[0]) - 1, len(self.ranks_TK)
+        transport, copies_TK = self.call.transport, self._copies_TK
+        left_out = transport.rank if remote_only else None
+        if remote_only:
+            copies_TK = copies_TK.where(copies_TK != transport.rank, -1)
 
-        def cut(wave: int) -> Wave:
-            sent = [span(r, copies, wave) for r, copies in enumerate(whole.send_counts)]
-            received = [span(r, copies, wave) for r, copies in enumerate(whole.receive_counts)]
-            order = torch.cat([o[s.start : s.stop] for o, s in zip(per_rank, sent, strict=True)])
-            offsets = order.new_tensor([0, *accumulate(map(len, sent))])
-            copies = Routes(order, offsets, whole.copies.num_tokens, whole.copies.top_k)
-            return Wave(copies, list(map(len, sent)), list(map(len, received)))
+        def between(sums: Table, first: int, last: int) -> tuple[list[int], list[int]]:
+            counts = (0 if r == left_out else row[last] - row[first] for r, row in enumerate(sums))
+            copies, routes = zip(*(divmod(both, _COPY) for both in counts), strict=True)
+            return list(copies), list(routes)
 
-        return [cut(wave) for wave in range(count)]
+        waves = []
+        for first, last in pairwise(ranges * wave // count for wave in range(count + 1)):
+            run = slice(-(-first * tokens // ranges), -(-last * tokens // ranges))
+            sent, routes_sent = between(by_range.sent, first, last)
+            received, routes_received = between(by_range.received, first, last)
+            copies = sort_counted(kernels, copies_TK[run], transport.size, sum(sent))
+            waves.append(Wave(run, copies, sent, received, routes_sent, routes_received))
+        return waves
+
+    def _within(self, count: int, max_rows: int, per_route: bool) -> tuple[_ByRange, int]:
+        """Ranges, and a number of waves that keeps the bound."""
+        traffic, transport = self.traffic, self.call.transport
+        whole = max(traffic.most_routes, self.most_tokens * self.ranks_TK.shape[1])
+        if (whole if per_route else traffic.most_copies) <= max_rows:
+            return self._by_range, count
+        if ranges_per_wave := max_rows // max(1, self._by_range.most_rows(per_route)):
+            enough = max(count, -(-_RANGES // ranges_per_wave))
+            if enough <= min(_RANGES, self.most_tokens):
+                return self._by_range, enough
+        # The header's ranges are too coarse for so small a workspace. Count again, by wave.
+        ones = [1] * transport.size
+        while True:
+            count = max(1, min(count, self.most_tokens))
+            _, sent = _tally(self.ranks_TK, self._copies_TK, count, transport.size)
+            sent = sent.to(transport.header_device)
+            arriving = transport.all_to_all(sent, ones, ones, "count exchange", self.call.number)
+            rows = torch.cat([sent, arriving.wait()]).cpu().tolist()
+            by_wave = _ByRange.read(rows[: transport.size], rows[transport.size :])
+            if by_wave.most_rows(per_route) <= max_rows or count >= self.most_tokens:
+                return by_wave, count
+            count *= 2
 
 
-def agree(
-    transport: Transport,
+def exchange_counts(
+    transport: GroupTransport,
     expert_ids: Tensor,
     local_experts: int,
     needs: GradNeeds,
     settings: Settings,
+    *,
+    special_experts: int = 0,
     offer: bool = False,
-) -> Plan:
-    """The one blocking step. `expert_ids` [T, K] are global, or -1. `offer` says that this rank
-    could use the device's own exchange."""
+    weights_hash: Tensor | None = None,
+) -> Counts:
+    """Checks every rank's `expert_ids` [T, K], and tells each rank what will come to it.
+
+    Ids are global, or -1. Those of `special_experts` follow the routed experts', and do not travel.
+    `offer` says that this rank could use the device's own exchange.
+    """
     size, rank = transport.size, transport.rank
-    ranks_TK = expert_ids.long().div(local_experts, rounding_mode="floor").sort(dim=1).values
-    routes = torch.bincount(ranks_TK.flatten() + 1, minlength=size + 1)[1:].tolist()
-    ranks_TK[:, 1:].masked_fill_(ranks_TK[:, 1:] == ranks_TK[:, :-1], -1)
-    copies = Routes.sort(ranks_TK, size)
-    sent = copies.offsets.diff().tolist()
+    ids = expert_ids.long()
+    ranks_TK = ids.div(local_experts, rounding_mode="floor")
+    ranks_TK = ranks_TK.where((ranks_TK >= 0) & (ranks_TK < size), -1)
+    copies_TK = ranks_TK.sort(dim=1).values
+    copies_TK[:, 1:].masked_fill_(copies_TK[:, 1:] == copies_TK[:, :-1], -1)
+    totals_W2, by_range = _tally(ranks_TK, copies_TK, _RANGES, size)
 
-    totals = sum(routes), routes[rank], sum(sent), sent[rank], max(sent), max(routes)
-    opening = announce(needs), _fingerprint(expert_ids)
-    mine = [_Counts(*opening, *totals, min(routes), len(expert_ids), offer, n) for n in sent]
-    table = exchange_headers(transport, settings, mine, "count exchange").wait()
-    theirs = [_Counts(*row) for row in table]
+    known = needs.encode(), len(ids), local_experts * size + special_experts, offer
+    hashes = _routing_hash(ids), ids.new_zeros(()) if weights_hash is None else weights_hash
+    totals = torch.cat(
+        [
+            on_host(known).to(ids.device, non_blocking=True),
+            torch.stack([*hashes, *F.pad(ids.flatten(), (0, 1)).aminmax()]),
+            *(totals_W2.sum(0), totals_W2[rank], totals_W2.amax(0), totals_W2.amin(0)),
+        ]
+    )
+    numbers = torch.cat([totals.expand(size, -1), by_range], dim=1)
+    headers = exchange_headers(transport, "forward", "count exchange", settings, numbers)
+    number, (sent, received), width = transport.state.headers_sent, headers.wait(), len(totals)
 
+    ranks = [_Totals(*row[:width]) for row in received]
+    for sender, r in enumerate(ranks):
+        where = f"{transport.name}, on rank {sender}: " if size > 1 else ""
+        checks.id_bounds(f"{where}expert_ids", r.lowest_id, r.highest_id, r.id_limit)
+    needs = GradNeeds.of_any_rank(transport.name, [r.needs for r in ranks])
     traffic = Traffic(
         size,
-        sum(c.routes for c in theirs) / size,
-        sum(c.own_routes for c in theirs) / size,
-        sum(c.copies - c.own_copies for c in theirs) / size,
-        max(sum(c.most_copies_to_one for c in theirs), *(c.copies for c in theirs)),
-        sum(c.most_routes_to_one for c in theirs),
+        sum(r.routes for r in ranks) / size,
+        sum(r.own_routes for r in ranks) / size,
+        sum(r.copies - r.own_copies for r in ranks) / size,
+        max(sum(r.most_copies_to_one for r in ranks), *(r.copies for r in ranks)),
+        sum(r.most_routes_to_one for r in ranks),
     )
-    fewest = [c.fewest_routes_to_one for c in theirs]
-    return Plan(
-        rank,
-        local_experts,
-        Wave(copies, sent, [c.copies_for_you for c in theirs]),
-        joint_needs(transport.name, [c.needs for c in theirs]),
+    fewest = [r.fewest_routes_to_one for r in ranks]
+    return Counts(
+        Call(transport, needs, number, tuple(r.routing_hash for r in ranks)),
         traffic,
-        tuple(c.fingerprint for c in theirs),
-        max(c.tokens for c in theirs),
-        min(sum(fewest) - max(fewest), *(c.routes - c.own_routes for c in theirs)),
-        all(c.offer for c in theirs),
+        max(r.tokens for r in ranks),
+        min(sum(fewest) - max(fewest), *(r.routes - r.own_routes for r in ranks)),
+        all(r.offer for r in ranks),
+        [r.weights_hash for r in ranks],
+        ranks_TK,
+        copies_TK,
+        _ByRange.read([row[width:] for row in sent], [row[width:] for row in received]),
     )
 
 
-class WayBack(NamedTuple):
-    """Two sums with a transfer between them. Each table gives the rows to add up, or -1."""
-
-    leaving: Tensor  # for each row that is sent, from the experts' rows
-    send_counts: list[int]
-    receive_counts: list[int]
-    arriving: Tensor  # for each token, from the rows that were received
-
-
-def way_back(plan: Plan, routes: Routes, expert_ids: Tensor, per_route: bool) -> WayBack:
-    """For the `routes` of the received copies. One row returns per copy, or else per route: more
-    bytes, but a token's sum then keeps its k order at any group size."""
-    wave = plan.everything
-    if not per_route:
-        return WayBack(routes.slots, wave.receive_counts, wave.send_counts, wave.copies.slots)
-    places, rows = routes.order.sort()
-    first_places = places.new_tensor([0, *accumulate(wave.receive_counts)]) * routes.top_k
-    send_counts = torch.searchsorted(places, first_places).diff().tolist()
-    ranks_TK = expert_ids.div(plan.local_experts, rounding_mode="floor")
-    by_rank = Routes.sort(ranks_TK, len(send_counts))
-    return WayBack(rows[:, None], send_counts, by_rank.offsets.diff().tolist(), by_rank.slots)
+def _tally(ranks_TK: Tensor, copies_TK: Tensor, ranges: int, size: int) -> tuple[Tensor, Tensor]:
+    """The copies and routes for each rank [W, 2], and a row for each rank that `_ByRange` reads:
+    the peaks of one range, to one rank and to all, and then running sums over the ranges."""
+    tokens = len(ranks_TK)
+    range_T11 = (
+        torch.arange(tokens, device=ranks_TK.device)[:, None, None] * ranges // max(tokens, 1)
+    )
+    kind_2 = torch.arange(2, device=ranks_TK.device)
+    # Unused slots fall into a first row, which is dropped.
+    cells = ((torch.stack([copies_TK, ranks_TK], dim=2) + 1) * ranges + range_T11) * 2 + kind_2
+    counts = cells.new_zeros((size + 1) * ranges * 2)
+    counts.index_add_(0, cells.flatten(), cells.new_ones(()).expand(cells.numel()))
+    counts_WG2 = counts.view(size + 1, ranges, 2)[1:]
+    peaks = torch.cat([counts_WG2.amax((0, 1)), counts_WG2.sum(0).amax(0)])
+    sums_WG = counts_WG2[..., 1].add(counts_WG2[..., 0], alpha=_COPY).cumsum(1)
+    return counts_WG2.sum(1), torch.cat([peaks.expand(size, -1), sums_WG], dim=1)
 
 
-def _fingerprint(expert_ids: Tensor) -> int:
-    """A hash of the ids and their places, modulo a prime."""
+def _routing_hash(expert_ids: Tensor) -> Tensor:
+    """Of the ids and their places, modulo a prime."""
     prime = 2**31 - 1
     places = torch.arange(1, expert_ids.numel() + 1, device=expert_ids.device)
     weights = (places * 48271 % prime).square_() % prime
-    return int((weights * (expert_ids.flatten() + 2) % prime).sum())
+    return (weights * (expert_ids.flatten() + 2) % prime).sum()

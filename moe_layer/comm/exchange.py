@@ -1,75 +1,123 @@
-"""One pass over the wire: tokens go out to the experts' ranks, and answers come back as sums."""
+"""The Exchange protocol: how rows reach their experts' ranks, and how the results come back.
 
-from collections import deque
+An `ExchangePlan` serves both directions of a call, since the gradient of a combine is a dispatch on
+the same plan, and the reverse. It opens one `Exchange` for each direction, which a schedule drives.
+Ours are in `all_to_all`. A back end may bring its own, in a package of its name beside this file.
+"""
+
+import importlib
 from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-from ..kernels import Kernels
-from ..torch_support import span
-from . import wire
-from .counts import Wave
-from .transport import Handle, Transport
+from ..kernels import Kernels, Routes, Rows, Weights
+from .counts import Counts
+from .header import Settings
+from .transport import GroupTransport
+
+_BACK_ENDS_WITH_EXCHANGES = ("ascend",)
 
 
-class RoundTrip:
-    """The `Legs` of a schedule.
+class Outgoing(NamedTuple):
+    """What a rank dispatches, with a row for each of its tokens. Backward sends only `rows`."""
 
-    `columns` hold a row for each of this rank's tokens. Answers travel as `answer_fields` and are
-    added to `sums`, which also have a row for each token.
-    """
+    rows: Rows
+    expert_ids: Tensor | None = None
+    probs: Tensor | None = None
 
-    def __init__(
-        self,
-        transport: Transport,
-        kernels: Kernels,
-        waves: Sequence[Wave],
-        direction: str,
-        columns: Sequence[Tensor],
-        answer_fields: Sequence[wire.Field],
-        sums: Sequence[Tensor],
-    ) -> None:
-        self.waves = len(waves)
-        self.sums = sums
-        self._transport, self._kernels, self._plans = transport, kernels, waves
-        self._direction = direction
-        self._fields, self._answer_fields = wire.fields_of(columns), answer_fields
-        self._packed = wire.pack(columns, self._fields) if waves else None
-        self._arriving: dict[int, Handle[Tensor]] = {}
-        self._returning: deque[tuple[int, Handle[Tensor]]] = deque()
 
-    def send(self, wave: int) -> None:
-        if self._packed is not None and wave < self.waves:
-            plan = self._plans[wave]
-            rows = self._packed.index_select(0, plan.copies.tokens)
-            self._arriving[wave] = self._transport.all_to_all(
-                rows, plan.send_counts, plan.receive_counts, f"{self._direction} dispatch"
-            )
+class Arrival(NamedTuple):
+    """One wave of rows, at their experts' rank. Backward brings only `rows`."""
 
-    def receive(self, wave: int) -> list[Tensor]:
-        return wire.unpack(self._arriving.pop(wave).wait(), self._fields)
+    rows: Rows
+    probs: Tensor | None = None  # a table with a line for each row
+    routes: Routes | None = None  # the slots of that table that are for this rank's experts
 
-    def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
-        if self._answer_fields:
-            rows = wire.pack(answers, self._answer_fields)
-            handle = self._transport.all_to_all(
-                rows, *self._counts_back(wave), f"{self._direction} combine"
-            )
-            self._returning.append((wave, handle))
 
-    def collect(self, leave: int = 0) -> None:
-        while len(self._returning) > leave:
-            wave, handle = self._returning.popleft()
-            answers = wire.unpack(handle.wait(), self._answer_fields)
-            with span(f"{self._direction} sum of answers"):
-                tokens, slots = self._places(wave)
-                for answer, sums in zip(answers, self.sums, strict=True):
-                    self._kernels.sum_rows(answer, slots, None, sums[tokens])
+class Sums(NamedTuple):
+    """What a combine adds to, with a line for each token. What is None does not travel."""
 
-    def _counts_back(self, wave: int) -> tuple[list[int], list[int]]:
-        """The answers that go to each rank, and that come from each."""
-        return self._plans[wave].receive_counts, self._plans[wave].send_counts
+    rows: Tensor | None = None  # y or dx
+    probs: Tensor | None = None  # dprobs
 
-    def _places(self, wave: int) -> tuple[slice, Tensor]:
-        """The tokens that a wave answers, and for each the rows to add up, or -1."""
-        return slice(None), self._plans[wave].copies.slots
+
+class Exchange(Protocol):
+    """One direction of a call. All ranks make the same calls in the same order."""
+
+    waves: int
+
+    def start_dispatch(self, wave: int) -> None:
+        """Starts sending a wave's rows to their experts, if there is such a wave."""
+
+    def wait_dispatch(self, wave: int) -> Arrival: ...
+
+    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+        """Starts sending back one result for each of the `Sums` that is not None."""
+
+    def wait_combine(self, leave: int = 0) -> None:
+        """Waits for all combines but the newest `leave`, and adds them to the sums."""
+
+    def result_shapes(self, wave: int) -> list[tuple[int, int]]:
+        """Of what `start_combine` takes."""
+
+    def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
+        """Those for the rows that arrive, which will meet `first_weights` [L, N, H] first."""
+
+
+class ExchangePlan(Protocol):
+    @property
+    def schedule(self) -> str:
+        """Its name in `schedules.SCHEDULES`."""
+
+    @property
+    def carries_own_routes(self) -> bool:
+        """Whether the waves also hold the routes whose expert is on their token's rank."""
+
+    def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> Exchange:
+        """`direction` is "forward" or "backward". Without `outgoing`, it can only combine."""
+
+
+class Shape(NamedTuple):
+    """What all ranks of a call have in common."""
+
+    ranks: int
+    local_experts: int
+    top_k: int
+    hidden_size: int
+    z_size: int
+    dtype: torch.dtype
+    int8: bool
+
+
+class VendorOffer(Protocol):
+    """A device's own exchange, taken if the count exchange shows that all ranks can use it."""
+
+    @property
+    def settings(self) -> Settings:
+        """On which all ranks must agree."""
+
+    def offer(self) -> bool:
+        """Whether this rank's own inputs allow it."""
+
+    def plan(self, counts: Counts, fits_workspace: bool) -> ExchangePlan | None:
+        """None leaves the call to our all-to-all."""
+
+    def prefers_overlap(self, counts: Counts) -> bool:
+        """Whether "auto" should then avoid the blocking schedule."""
+
+
+def vendor_offer(
+    transport: GroupTransport,
+    kernels: Kernels,
+    strategy: str,
+    shape: Shape,
+    expert_ids: Tensor,
+    has_plain_weights: bool,
+) -> VendorOffer | None:
+    """The weights are plain without a pack, an adapter or an output bias."""
+    if (name := kernels.description.partition(" ")[0]) not in _BACK_ENDS_WITH_EXCHANGES:
+        return None
+    package = importlib.import_module(f"{__package__}.{name}")
+    return package.offer_for(transport, strategy, shape, expert_ids, has_plain_weights)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Apart from the tags of the caller's own messages. Messages under one tag keep their order.
-_TAG = 0x4D6F45
+_HEADER_TAG, _CALL_TAGS = 0x4D6F45, 1 << 20
 # Gloo abandons a message that nobody holds, so a thread holds each exchange to its end.
 _waiters = ThreadPoolExecutor(max_workers=64, thread_name_prefix="moe_layer")
 
@@ -23,14 +23,16 @@ def start(
     receive_counts: Sequence[int],
     send_counts: Sequence[int],
     group: "dist.ProcessGroup",
+    call: int,
 ) -> Callable[[], object]:
-    """Returns the function that waits."""
+    """Returns the function that waits. Rows meet only those of the same `call`."""
+    tag = _HEADER_TAG + (1 + call % _CALL_TAGS if call else 0)
     rank, size = group.rank(), group.size()
     incoming = received.split(list(receive_counts))
     outgoing = rows.detach().contiguous().split(list(send_counts))
     peers = [(rank + step) % size for step in range(1, size)]
-    messages = [group.recv([incoming[p]], p, _TAG) for p in peers if incoming[p].numel()]
-    messages += [group.send([outgoing[p]], p, _TAG) for p in peers if outgoing[p].numel()]
+    messages = [group.recv([incoming[p]], p, tag) for p in peers if incoming[p].numel()]
+    messages += [group.send([outgoing[p]], p, tag) for p in peers if outgoing[p].numel()]
     incoming[rank].copy_(outgoing[rank])
     return _waiters.submit(_wait_for_all, messages).result
 

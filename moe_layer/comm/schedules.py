@@ -1,86 +1,81 @@
-"""The three strategies. Each serves forward and backward alike.
+"""The schedules: in what order a rank sends, computes and waits. Each serves both directions.
 
-A schedule is entered with wave 0 sent, and may leave its last reply uncollected: the caller has
-work of its own for both gaps. All ranks run the same schedule on the same number of waves, so they
-issue the same collectives in the same order, whatever their token counts.
+A schedule is entered with wave 0's dispatch started, and may leave its last combine in flight: the
+caller has work of its own for both gaps. All ranks run the same schedule on the same number of
+waves, so they issue the same collectives in the same order, whatever their token counts.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
 Strategy = Literal["auto", "alltoall", "mc2", "fused"]
 
 
-class Legs(Protocol):
+class Transfers(Protocol):
+    """The part of an `Exchange` that a schedule drives. The cost model simulates it."""
+
     waves: int
 
-    def send(self, wave: int) -> None:
-        """Starts a wave's way out, if there is such a wave."""
+    def start_dispatch(self, wave: int) -> None: ...
 
-    def receive(self, wave: int) -> list[Tensor]:
-        """Waits for the other ranks' rows of a wave."""
+    def wait_dispatch(self, wave: int) -> Any: ...
 
-    def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
-        """Starts a wave's way back."""
+    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None: ...
 
-    def collect(self, leave: int = 0) -> None:
-        """Waits for all replies but the newest `leave`, and adds them up."""
+    def wait_combine(self, leave: int = 0) -> None: ...
 
 
-class Work(Protocol):
-    def before(self) -> None:
+class ExpertWork(Protocol):
+    def overlap_dispatch(self) -> None:
         """Work that needs no row from another rank."""
 
-    def answer(self, wave: int, columns: list[Tensor]) -> Sequence[Tensor]:
-        """One answer for each row of a wave."""
+    def compute(self, wave: int, arrival: Any) -> Sequence[Tensor]:
+        """The experts' results for the rows of a wave."""
 
-    def after(self) -> None:
+    def overlap_combine(self) -> None:
         """Work that no other rank waits for."""
 
 
-def alltoall(legs: Legs, work: Work) -> None:
-    legs.reply(0, work.answer(0, legs.receive(0)))
-    legs.collect()
-    work.after()
+def alltoall(exchange: Transfers, work: ExpertWork) -> None:
+    """One wave, and nothing runs while it travels."""
+    exchange.start_combine(0, work.compute(0, exchange.wait_dispatch(0)))
+    exchange.wait_combine()
+    work.overlap_combine()
 
 
-def mc2(legs: Legs, work: Work) -> None:
-    work.before()
-    legs.reply(0, work.answer(0, legs.receive(0)))
-    work.after()
+def mc2(exchange: Transfers, work: ExpertWork) -> None:
+    """One wave. Local work covers its dispatch and its combine."""
+    work.overlap_dispatch()
+    exchange.start_combine(0, work.compute(0, exchange.wait_dispatch(0)))
+    work.overlap_combine()
 
 
-def fused(legs: Legs, work: Work) -> None:
-    """While a wave is answered, the one before it returns and the one after it arrives."""
-    work.before()
-    for wave in range(legs.waves):
-        columns = legs.receive(wave)
-        legs.send(wave + 1)
-        legs.reply(wave, work.answer(wave, columns))
-        legs.collect(leave=1)
-    work.after()
+def fused(exchange: Transfers, work: ExpertWork) -> None:
+    """While a wave is computed, the one before it returns and the one after it arrives."""
+    work.overlap_dispatch()
+    for wave in range(exchange.waves):
+        arrival = exchange.wait_dispatch(wave)
+        exchange.start_dispatch(wave + 1)
+        exchange.start_combine(wave, work.compute(wave, arrival))
+        exchange.wait_combine(leave=1)
+    work.overlap_combine()
 
 
-def in_turn(legs: Legs, work: Work) -> None:
-    """`mc2` in several waves, for legs on which one wave must return before the next sets out."""
-    work.before()
-    for wave in range(legs.waves):
-        legs.reply(wave, work.answer(wave, legs.receive(wave)))
-        legs.send(wave + 1)
-        legs.collect(leave=1)
-    work.after()
+def in_turn(exchange: Transfers, work: ExpertWork) -> None:
+    """`mc2` in several waves, for an exchange that must combine each before the next."""
+    work.overlap_dispatch()
+    for wave in range(exchange.waves):
+        exchange.start_combine(wave, work.compute(wave, exchange.wait_dispatch(wave)))
+        exchange.start_dispatch(wave + 1)
+        exchange.wait_combine(leave=1)
+    work.overlap_combine()
 
 
-def alone(legs: Legs, work: Work) -> None:
-    """What every strategy comes to on one rank."""
-    work.before()
-    work.after()
-
-
-SCHEDULES: dict[str, Callable[[Legs, Work], None]] = {
+SCHEDULES: dict[str, Callable[[Transfers, ExpertWork], None]] = {
     "alltoall": alltoall,
     "mc2": mc2,
     "fused": fused,
+    "in_turn": in_turn,
 }

@@ -1,9 +1,9 @@
 """Moving rows between the ranks of a group."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,6 +15,10 @@ from . import pairwise
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+class TransferError(RuntimeError):
+    """The collective library gave up, as when another rank has died."""
 
 
 class Handle(Generic[T]):
@@ -36,23 +40,17 @@ def then(handle: Handle[T], transform: Callable[[T], U]) -> Handle[U]:
     return Handle(lambda: transform(handle.wait()))
 
 
-class Transport(Protocol):
-    name: str  # of the caller, for error messages
-    rank: int
-    size: int
-    group: "dist.ProcessGroup | None"
+@dataclass
+class GroupState:
+    """What all the layers of one process group share."""
 
-    @property
-    def header_device(self) -> torch.device:
-        """Where the few numbers that the host reads are best exchanged."""
-
-    def all_to_all(
-        self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], phase: str
-    ) -> Handle[Tensor]:
-        """Starts sending consecutive runs of rows, one to each rank. `rows` is given away."""
+    headers_sent: int = 0
+    layers_built: int = 0
+    copies_run: int = 0
+    broken: str = ""  # why the group's transfers can no longer be trusted to match
 
 
-_layers_built: WeakKeyDictionary[object, Iterator[int]] = WeakKeyDictionary()
+_states: WeakKeyDictionary[object, GroupState] = WeakKeyDictionary()
 _EXPERT_GROUP_KEY = "moe_layer/expert_group"
 
 
@@ -75,6 +73,7 @@ def _start_collective(
     receive_counts: Sequence[int],
     send_counts: Sequence[int],
     group: "dist.ProcessGroup",
+    call: int,
 ) -> Callable[[], object]:
     """On an accelerator the transfer runs on the library's own stream, after what the current one
     has queued. Waiting makes the current stream wait, and not the host."""
@@ -92,9 +91,12 @@ def _start_collective(
 
 
 class GroupTransport:
-    """torch.distributed over a process group, or this process alone if there is none."""
+    """torch.distributed over a process group, or this process alone if there is none. `name` is
+    the caller's, and begins the messages of errors."""
 
     _accelerator: torch.device | None = None  # where the caller's tensors were last seen
+    _layer: str | None = None
+    _is_new_copy = False
 
     def __init__(self, group: "dist.ProcessGroup | None", name: str) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -113,13 +115,39 @@ class GroupTransport:
         """For a layer that all ranks of the group build together. Layers are numbered within their
         group, since a rank may also build some of its own."""
         transport = GroupTransport(group, "")
-        number = next(_layers_built.setdefault(group or GroupTransport, itertools.count()))
-        transport.name = name or f"{kind} {number}"
+        transport._layer = f"{kind} {transport.state.layers_built}"
+        transport.name = name or transport._layer
+        transport.state.layers_built += 1
         return transport
 
     def __deepcopy__(self, memo: object) -> "GroupTransport":
         """A copy of a module talks to the same ranks."""
-        return GroupTransport(self.group, self.name)
+        twin = GroupTransport(self.group, self.name)
+        twin._layer, twin._is_new_copy = self._layer, True
+        return twin
+
+    @property
+    def state(self) -> GroupState:
+        key = GroupTransport if self.group is None else self.group
+        return _states.get(key) or _states.setdefault(key, GroupState())
+
+    @property
+    def identity(self) -> str:
+        """By which headers tell one caller from another: a layer's number, or else the name.
+
+        A copy is numbered when it first runs, since one rank may make copies of its own. A name
+        that mentions a rank is taken to differ between ranks.
+        """
+        if self._is_new_copy and self._layer is not None:
+            self._layer, self._is_new_copy = f"{self._layer}, copy {self.state.copies_run}", False
+            self.state.copies_run += 1
+        return self._layer or ("a call" if "rank" in self.name.lower() else self.name)
+
+    def break_off(self, reason: str) -> None:
+        """Notes that transfers may be left unmatched. Over gloo their tags keep them from any later
+        call. An accelerator's library matches by order alone, so the group must then stop."""
+        if self._accelerator is not None:
+            self.state.broken = self.state.broken or reason
 
     def following(self, *tensors: object) -> "GroupTransport":
         """Notes the first accelerator among the tensors' devices, for `header_device`. The current
@@ -132,10 +160,15 @@ class GroupTransport:
 
     @property
     def header_device(self) -> torch.device:
+        """Where the few numbers that the host reads are best exchanged."""
         if self.group is None or self.size == 1 or "cpu" in (libraries := self._libraries()):
             return torch.device("cpu")
         known = self._accelerator, self.group.bound_device_id, torch.device(next(iter(libraries)))
         return next(device for device in known if device is not None and device.type in libraries)
+
+    @property
+    def has_headers_on_host(self) -> bool:
+        return self.header_device.type == "cpu"
 
     def _libraries(self) -> dict[str, str]:
         """The group's collective library for each type of device."""
@@ -143,15 +176,22 @@ class GroupTransport:
         return {device_type: library for device_type, _, library in pairs}
 
     def all_to_all(
-        self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], phase: str
+        self,
+        rows: Tensor,
+        send_counts: Sequence[int],
+        receive_counts: Sequence[int],
+        phase: str,
+        call: int = 0,
     ) -> Handle[Tensor]:
+        """Starts sending consecutive runs of rows, one to each rank. `rows` is given away. `call`
+        is the number of the call that they belong to, or 0 for a header."""
         if self.group is None or self.size == 1:
             return Handle(lambda: rows)
         received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
         over_gloo = rows.is_cpu and self._libraries().get("cpu") == "gloo"
         start = pairwise.start if over_gloo else _start_collective
         with self._during(phase, "start"):
-            wait = start(received, rows, receive_counts, send_counts, self.group)
+            wait = start(received, rows, receive_counts, send_counts, self.group, call)
 
         def finish() -> Tensor:
             with self._during(phase, "wait"):
@@ -189,7 +229,7 @@ class GroupTransport:
             with span(f"{phase}: {action}"):
                 yield
         except RuntimeError as error:
-            raise RuntimeError(
+            raise TransferError(
                 f"{self.name}: {phase} failed on rank {self.rank} of {self.size}; "
                 f"another rank may have died or stalled: {error}"
             ) from error

@@ -1,205 +1,394 @@
-"""The experts' share of a schedule: what is computed for a batch of tokens, in each direction.
+"""The experts' arithmetic: forward, the input gradients (dgrad) and the weight gradients (wgrad).
 
 With z = x W1^T + b1 and a = activation(z), a route of weight p adds (p a) W2^T + p b2 to its token.
 An adapter's B A is never added to its W: rows go through A and then B, beside the main product.
-A *batch* is this rank's own tokens or one wave of received ones; its routes go in *parts*.
+
+A *batch* is a rank's own tokens, or one wave of received ones. Its routes are sorted by expert, and
+go through the kernels in *parts*, which are runs of them that fit the workspace.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import Int8Rows, OuterProduct, Routes, Rows, Weights, sum_dtype
+from ..kernels import (
+    Activation,
+    Int8Rows,
+    Kernels,
+    OuterProduct,
+    PackedWeights,
+    Routes,
+    Rows,
+    Stack,
+    WeightList,
+    Weights,
+    shape_proxy,
+    sum_dtype,
+)
+from ..kernels.invariant import InvariantActivation
 from ..torch_support import span
-from .compute_config import ComputeConfig
-from .weight_gradients import WeightGradients
-from .weights import ExpertWeights
+from .options import Int8Use, Options
+from .pack_cache import reused
+from .weights import ExpertWeights, GradientBuffers
 
-_Terms = dict[str, OuterProduct]  # of the weight gradients, by name
+_Terms = dict[str, OuterProduct]  # of the weight gradients, by the weight's name
 _Products = list[tuple[Rows, Weights]]
 
 
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """The engine chooses every dtype itself."""
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def z_dtype(dtype: torch.dtype, int8: Int8Use) -> torch.dtype:
+    """In which z is saved for backward."""
+    return torch.bfloat16 if int8.forward and dtype.itemsize > 2 else dtype
+
+
+def backward_dtype(kernels: Kernels, int8: Int8Use, dtype: torch.dtype) -> torch.dtype:
+    """Of backward's floating operands. Between two roundings to int8, only their range matters."""
+    if int8.dgrad:
+        return torch.bfloat16
+    return kernels.int8_backward_dtype(dtype) if int8.forward else dtype
+
+
+def rows_in(rows: Rows, tokens: slice) -> Rows:
+    if isinstance(rows, Int8Rows):
+        return Int8Rows(rows.values[tokens], rows.scales[tokens], rows.rotated)
+    return rows[tokens]
+
+
+class ComputeConfig(NamedTuple):
+    """On which kernels and in which types the experts compute, and the operands that this takes."""
+
+    kernels: Kernels
+    dtype: torch.dtype  # of tokens and outputs
+    activation: Activation
+    options: Options
+    max_part_rows: int | None = None
+
+    def forward_operand(self, rows: Tensor) -> Rows:
+        options = self.options
+        return self.kernels.quantize(rows, options.rotate) if options.int8.forward else rows
+
+    def dgrad_operand(self, gradient: Tensor) -> Rows:
+        options = self.options
+        return self.kernels.quantize(gradient, options.rotate) if options.int8.dgrad else gradient
+
+    def weights_for(self, rows: Rows, weights: Weights, gated: bool = False) -> Weights:
+        """The operand that multiplies these rows: a cached pack, if there is one."""
+        is_int8 = isinstance(rows, Int8Rows)
+        return reused(self.kernels, weights, self.options.rotate, gated) if is_int8 else weights
+
+    def packed(self, weights: Weights, gated: bool = False) -> Weights:
+        weights = reused(self.kernels, weights, self.options.rotate, gated)
+        if isinstance(weights, PackedWeights):
+            return weights
+        return self.kernels.pack(weights, self.options.rotate, gated)
+
+    def narrow(
+        self, rows: Rows, factor: Weights, offsets: Tensor, gather: Tensor | None = None
+    ) -> Tensor:
+        """[R, r]: rows times a factor of an adapter, or any other matrix of few outputs."""
+        return self.kernels.matmul(rows, factor, offsets, sum_dtype(self.dtype), gather)
+
+    def low_rank(
+        self, rows: Rows, a: Weights, offsets: Tensor, gather: Tensor | None = None
+    ) -> Rows:
+        """Forward's operand for an adapter's B. Only in int8 is its sum the same in every batch."""
+        low = self.narrow(rows, a, offsets, gather)
+        return self.forward_operand(low) if self.options.batch_invariant else low
+
+    def first_layer(
+        self, x: Rows, weights: ExpertWeights, part: "Part", returns_z: bool
+    ) -> tuple[Rows, Tensor | None]:
+        """The weighted activation p a, and z if asked for: in `part.z`, if there is one."""
+        routes, term = part.routes, None
+        if weights.gate_up_a is not None and weights.gate_up_b is not None:
+            low = self.low_rank(x, weights.gate_up_a, routes.offsets, routes.tokens)
+            term = self.kernels.matmul(low, weights.gate_up_b, routes.offsets, self.dtype)
+        dtype = z_dtype(self.dtype, self.options.int8) if returns_z else None
+        activation = self.activation
+        if self.options.batch_invariant:
+            activation = InvariantActivation(**vars(activation))
+        gate_up = self.weights_for(x, weights.gate_up, activation.gated)
+        return self.kernels.gate_up(
+            x, gate_up, weights.gate_up_bias, routes, part.probs, activation, dtype, term, part.z
+        )
+
+
 class Part(NamedTuple):
+    """A run of a batch's routes, with views of their probs and z."""
+
+    rows: slice
+    routes: Routes
+    probs: Tensor
+    z: Tensor | None
+
+
+class Batch(NamedTuple):
+    """Tokens with their routes. This is also all that backward keeps of them.
+
+    z is one tensor, and parts are made as they are needed. Tensors of its own for each part would
+    lie between that part's freed ones, and keep the allocator from using their memory again.
+    """
+
+    x: Rows | None  # None once backward is known not to read it
     routes: Routes
     probs: Tensor  # [R]
     z: Tensor | None  # [R, Z]
 
+    def parts(self, max_rows: int | None, rows: range | None = None) -> Iterator[Part]:
+        """Equal parts of the given sorted rows, or of all."""
+        rows = range(len(self.routes)) if rows is None else rows
+        if len(rows) == len(self.routes) and 0 < len(rows) <= (max_rows or len(rows)):
+            yield Part(slice(None), self.routes, self.probs, self.z)
+            return
+        count = -(-len(rows) // (max_rows or len(rows) or 1))
+        for index in range(count):
+            run = slice(*(rows.start + len(rows) * end // count for end in (index, index + 1)))
+            routes = self.routes.between(run.start, run.stop)
+            yield Part(run, routes, self.probs[run], None if self.z is None else self.z[run])
 
-@dataclass
-class Batch:
-    """What backward needs of a batch."""
-
-    x: Rows | None
-    parts: list[Part] = field(default_factory=list)
-
-    def flatten(self) -> Iterator[Tensor | None]:
-        yield from (
-            (self.x.values, self.x.scales) if isinstance(self.x, Int8Rows) else (self.x, None)
-        )
-        for routes, probs, z in self.parts:
-            yield from (routes.order, routes.offsets, probs, z)
+    def flatten(self) -> list[Tensor | None]:
+        x = [self.x.values, self.x.scales] if isinstance(self.x, Int8Rows) else [self.x, None]
+        return [*x, self.routes.order, self.routes.offsets, self.probs, self.z]
 
     @staticmethod
-    def unflatten(
-        tensors: Iterator[Tensor], parts: int, table_shape: tuple[int, int], rotated: bool
-    ) -> "Batch":
+    def unflatten(tensors: Iterator[Tensor], table: tuple[int, int], rotated: bool) -> "Batch":
+        """`table` is the shape of the table of slots that the routes are in."""
         values, scales = next(tensors), next(tensors)
-        batch = Batch(values if scales is None else Int8Rows(values, scales, rotated))
-        for _ in range(parts):
-            routes = Routes(next(tensors), next(tensors), *table_shape)
-            batch.parts.append(Part(routes, next(tensors), next(tensors)))
-        return batch
+        x = values if scales is None else Int8Rows(values, scales, rotated)
+        return Batch(x, Routes(next(tensors), next(tensors), *table), next(tensors), next(tensors))
 
 
 class ExpertsForward:
-    def __init__(self, compute: ComputeConfig, weights: ExpertWeights, keeps: bool) -> None:
-        self._compute, self._weights, self._keeps = compute.counted(), weights, keeps
+    """Runs batches through the experts. `saves` says whether a backward pass will follow."""
+
+    def __init__(self, config: ComputeConfig, weights: ExpertWeights, saves: bool) -> None:
+        self._config, self._weights = config, weights
+        self._saves_z = saves and not config.options.recompute
 
     def pack(self) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
-        compute, (gate_up, down, *_) = self._compute, self._weights
-        if not compute.int8:
-            return
-        with span("forward weight packing"):
-            self._weights = self._weights._replace(
-                gate_up=compute.packed(gate_up, compute.activation.gated), down=compute.packed(down)
-            )
+        config, (gate_up, down, *_) = self._config, self._weights
+        if config.options.int8.forward:
+            with span("forward weight packing"):
+                gate_up, down = config.packed(gate_up, config.activation.gated), config.packed(down)
+                self._weights = self._weights._replace(gate_up=gate_up, down=down)
 
-    def add(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], sums: Tensor) -> list[Part]:
-        """Adds the routes' outputs to their tokens' sums. Returns what backward needs of them."""
-        compute, kernels, kept = self._compute, self._compute.kernels, []
-        if compute.batch_invariant and len(parts) > 1:
-            self.pack()
-        for routes in parts:
+    def batch(self, x: Rows, probs_TK: Tensor, routes: Routes) -> Batch:
+        """With room for z, which `add` or `put` fills."""
+        z, config = None, self._config
+        if self._saves_z:
+            dtype = z_dtype(config.dtype, config.options.int8)
+            z = probs_TK.new_empty(len(routes), self._weights.gate_up.shape[1], dtype=dtype)
+        return Batch(x, routes, routes.pick(probs_TK), z)
+
+    def add(self, batch: Batch, sums_TH: Tensor, rows: range | None = None) -> None:
+        """Adds the outputs of the batch's routes, or of a run of them, to their tokens' sums."""
+        config, kernels = self._config, self._config.kernels
+        assert batch.x is not None
+        for part in batch.parts(config.max_part_rows, rows):
             with span("forward experts"):
-                part, products = self._first_layer(x, probs_TK, routes)
-                if compute.batch_invariant:
-                    kernels.sum_rows(self._outputs(products, routes), routes.slots, None, sums)
+                hidden, _ = config.first_layer(batch.x, self._weights, part, self._saves_z)
+                products = self._second_layer(hidden, part)
+                if config.options.batch_invariant:
+                    outputs = self._outputs(products, part.routes)
+                    kernels.sum_rows(outputs, part.routes.slots, None, sums_TH)
                 else:
-                    for rows, weights in products:
-                        kernels.matmul_sum(rows, weights, routes, sums)
-            kept += [part] * self._keeps
-        return kept
+                    for operand, weights in products:
+                        kernels.matmul_sum(operand, weights, part.routes, sums_TH)
 
-    def put(self, x: Rows, probs_TK: Tensor, parts: Sequence[Routes], out: Tensor) -> list[Part]:
-        """`add` without the sum: `out` gets a row for each route, by token and then by k."""
-        if not parts:
-            return []
-        kept, all_places = [], torch.cat([routes.order for routes in parts]).argsort().argsort()
-        for routes, places in zip(parts, all_places.split([*map(len, parts)]), strict=True):
+    def put(self, batch: Batch, out_RH: Tensor) -> None:
+        """`add` without the sum: `out_RH` gets a row for each route, by token and then by k."""
+        config, places = self._config, batch.routes.order.argsort().argsort()
+        assert batch.x is not None
+        for part in batch.parts(config.max_part_rows):
             with span("forward experts"):
-                part, products = self._first_layer(x, probs_TK, routes)
-                out.index_copy_(0, places, self._outputs(products, routes))
-            kept += [part] * self._keeps
-        return kept
+                hidden, _ = config.first_layer(batch.x, self._weights, part, self._saves_z)
+                outputs = self._outputs(self._second_layer(hidden, part), part.routes)
+                out_RH.index_copy_(0, places[part.rows], outputs)
 
-    def _first_layer(self, x: Rows, probs_TK: Tensor, routes: Routes) -> tuple[Part, _Products]:
-        """What backward needs, and the products whose sum is the routes' outputs."""
-        compute, weights, probs = self._compute, self._weights, routes.pick(probs_TK)
-        keeps_z = self._keeps and not compute.recompute
-        hidden, z = compute.first_layer(x, weights, routes, probs, keeps_z)
-        products: _Products = [(hidden, compute.weights_for(hidden, weights.down))]
+    def _second_layer(self, hidden: Rows, part: Part) -> _Products:
+        """The products whose sum is the routes' outputs."""
+        config, weights = self._config, self._weights
+        products: _Products = [(hidden, config.weights_for(hidden, weights.down))]
         if weights.down_a is not None and weights.down_b is not None:
-            products.append(
-                (compute.low_rank(hidden, weights.down_a, routes.offsets), weights.down_b)
-            )
+            low = config.low_rank(hidden, weights.down_a, part.routes.offsets)
+            products.append((low, weights.down_b))
         if weights.down_bias is not None:
-            products.append((probs[:, None], weights.down_bias[:, :, None]))
-        return Part(routes, probs, z), products
+            products.append((part.probs[:, None], weights.down_bias[:, :, None]))
+        return products
 
     def _outputs(self, products: _Products, routes: Routes) -> Tensor:
-        """Each route's, rounded as for the wire whether it will travel or not."""
-        kernels, dtype = self._compute.kernels, self._compute.dtype
+        """Each route's output, rounded as for the wire whether it will travel or not."""
+        kernels, dtype = self._config.kernels, self._config.dtype
         wide = dtype if len(products) == 1 else sum_dtype(dtype)
         terms = (kernels.matmul(*product, routes.offsets, wide) for product in products)
         return reduce(Tensor.add_, terms).to(dtype)
 
 
+class WeightGradients:
+    """The wgrad of the weights named in `wanted`, put off so that it can cover a transfer, or wait
+    for a later pass. It collects the operands of each part, and multiplies them in one go.
+
+    Once the operands hold more than `max_bytes`, they are summed early into fp32 or wider. Either
+    way a gradient is rounded to its weight's dtype only once. A weight for which `buffers` gives
+    any gets its sums added to those instead.
+    """
+
+    def __init__(
+        self,
+        config: ComputeConfig,
+        weights: ExpertWeights,
+        wanted: Sequence[str],
+        buffers: GradientBuffers | None,
+        max_bytes: int | None,
+    ) -> None:
+        self._config, self._weights, self._max_bytes = config, weights, max_bytes
+        self._claim_buffers = buffers
+        self._wanted = {name: shape_proxy(getattr(weights, name)) for name in wanted}
+        self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
+        self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
+        self._sums: dict[str, Tensor] = {}
+
+    @cached_property
+    def _buffers(self) -> Mapping[str, WeightList]:
+        return self._claim_buffers() if self._claim_buffers else {}
+
+    def wants(self, *names: str) -> bool:
+        return any(name in self._wanted for name in names)
+
+    def defer(self, terms: Mapping[str, OuterProduct]) -> None:
+        for name, pending in self._terms.items():
+            term = terms[name]
+            pending.append(term)
+            self._held_bytes |= {t.data_ptr(): t.nbytes for t in (term.left, term.right)}
+        if self._max_bytes is not None and sum(self._held_bytes.values()) > self._max_bytes:
+            self._flush(last=False)
+
+    def finish(self) -> list[Tensor | None]:
+        """In the order of `ExpertWeights.flatten`. An expert without routes gets zeros."""
+        self._flush(last=True)
+        gradients = {
+            name: self._sums.pop(name).to(like.dtype)
+            if name in self._sums
+            else like.new_zeros(like.shape)
+            for name, like in self._wanted.items()
+            if name not in self._buffers
+        }
+        return list(self._weights.flat_gradients(gradients, self._buffers))
+
+    def _flush(self, last: bool) -> None:
+        for name, terms in self._terms.items():
+            if terms:
+                with span("backward weight gradients"):
+                    self._multiply(name, terms, *self._destination(name, last))
+                terms.clear()
+        self._held_bytes.clear()
+
+    def _multiply(self, name: str, terms: list[OuterProduct], out: Stack, accumulate: bool) -> None:
+        kernels, options = self._config.kernels, self._config.options
+        if options.int8.wgrad and name in ("gate_up", "down"):
+            kernels.int8_weight_gradient(terms, out, accumulate, options.rotate)
+        else:
+            kernels.weight_gradient(terms, out, accumulate)
+
+    def _destination(self, name: str, last: bool) -> tuple[Stack, bool]:
+        """Where the next sum goes, and whether it adds to what is there."""
+        if name in self._buffers:
+            return self._buffers[name], True
+        like, started = self._wanted[name], name in self._sums
+        if not started:
+            dtype = like.dtype if last else sum_dtype(like.dtype)
+            self._sums[name] = like.new_empty(like.shape, dtype=dtype)
+        return self._sums[name].view(len(like), -1, like.shape[-1]), started
+
+
 class _Gradient(NamedTuple):
     operand: Rows  # of the main product
-    floats: Tensor  # for biases, adapters and weight gradients
+    floats: Tensor  # for biases, adapters and wgrad
 
 
 class ExpertsBackward:
-    """Input gradients are made at once, since other ranks wait for them; weight gradients later."""
+    """The dgrad of batches, made at once since other ranks wait for it. The operands of their wgrad
+    go to `gradients`."""
 
     def __init__(
-        self, compute: ComputeConfig, weights: ExpertWeights, gradients: WeightGradients
+        self, config: ComputeConfig, weights: ExpertWeights, gradients: WeightGradients
     ) -> None:
-        self._compute, self._weights, self._gradients = compute.counted(), weights, gradients
+        self._config, self._weights, self._gradients = config, weights, gradients
         self._gate_up_LHZ, self._down_LIH = weights.gate_up.mT, weights.down.mT
 
     def pack(self, wants_dx: bool) -> None:
         """Quantises the weights once, where several batches will meet each expert."""
-        packed = self._compute.packed
-        if self._compute.int8_backward and wants_dx:
+        packed = self._config.packed
+        if self._config.options.int8.dgrad and wants_dx:
             with span("backward weight packing"):
                 self._gate_up_LHZ, self._down_LIH = map(packed, (self._gate_up_LHZ, self._down_LIH))
 
     def _floating(self, rows: Rows) -> Tensor:
-        kernels, dtype = self._compute.kernels, self._compute.backward_dtype
+        kernels, options = self._config.kernels, self._config.options
+        dtype = backward_dtype(kernels, options.int8, self._config.dtype)
         return kernels.dequantize(rows, dtype) if isinstance(rows, Int8Rows) else rows.to(dtype)
 
     def add(self, batch: Batch, dy: Rows, dx: Tensor | None, dprobs_TK: Tensor | None) -> None:
-        """Adds to those of the batch's gradients that are given. dy is a `gradient_operand`."""
-        if not batch.parts:
+        """Adds to those of the batch's gradients that are given. dy is a `dgrad_operand`."""
+        if not len(batch.routes):
             return
-        compute = self._compute
+        config = self._config
         with span("backward experts"):
             floats = self._floating(dy)
-            both = _Gradient(dy if compute.int8_backward else floats, floats)
+            both = _Gradient(dy if config.options.int8.dgrad else floats, floats)
             reads_x = self._gradients.wants("gate_up", "gate_up_a", "gate_up_b")
             x = self._floating(batch.x) if reads_x and batch.x is not None else None
-        for routes, probs, z in batch.parts:
+        for part in batch.parts(config.max_part_rows):
             with span("backward experts"):
-                if z is None and batch.x is not None:
-                    _, z = compute.first_layer(batch.x, self._weights, routes, probs, keeps_z=True)
-                assert z is not None
-                dz, terms = self._second_layer(routes, probs, z, both, dx is not None, dprobs_TK)
+                if part.z is None and batch.x is not None:
+                    _, z = config.first_layer(batch.x, self._weights, part, returns_z=True)
+                    part = part._replace(z=z)
+                dz, terms = self._second_layer(part, both, dx is not None, dprobs_TK)
                 if dz is not None:
-                    terms |= self._first_layer(routes, x, dz, dx)
+                    terms |= self._first_layer(part.routes, x, dz, dx)
             self._gradients.defer(terms)
 
     def _second_layer(
-        self,
-        routes: Routes,
-        probs: Tensor,
-        z: Tensor,
-        gradient: _Gradient,
-        wants_dx: bool,
-        dprobs_TK: Tensor | None,
+        self, part: Part, gradient: _Gradient, wants_dx: bool, dprobs_TK: Tensor | None
     ) -> tuple[Tensor | None, _Terms]:
         """Returns dz, if anything needs it."""
-        compute, kernels, weights = self._compute, self._compute.kernels, self._weights
+        config, kernels, weights = self._config, self._config.kernels, self._weights
+        (_, routes, probs, z), dy = part, gradient.floats
+        assert z is not None
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.down_a, weights.down_b
-        dy = gradient.floats
-        dlow = None if b is None else compute.narrow(dy, b.mT, offsets, tokens)
+        dlow = None if b is None else config.narrow(dy, b.mT, offsets, tokens)
         first_weights = "gate_up", "gate_up_bias", "gate_up_a", "gate_up_b"
         if wants_dx or dprobs_TK is not None or self._gradients.wants(*first_weights):
             term = (
                 None if a is None or dlow is None else kernels.matmul(dlow, a.mT, offsets, dy.dtype)
             )
-            down = compute.weights_for(gradient.operand, self._down_LIH)
+            down = config.weights_for(gradient.operand, self._down_LIH)
             dz, hidden, dprobs = kernels.down_backward(
-                gradient.operand, down, routes, probs, compute.activation, z, term
+                gradient.operand, down, routes, probs, config.activation, z, term
             )
             if dprobs_TK is not None:
                 if weights.down_bias is not None:
-                    dprobs += compute.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
+                    dprobs += config.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
                 routes.put(dprobs_TK, dprobs.to(dprobs_TK.dtype))
         else:
-            dz, hidden = None, (compute.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
+            dz, hidden = None, (config.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
 
         terms = {
             "down": OuterProduct(dy, hidden, offsets, left_gather=tokens),
             "down_bias": OuterProduct(probs[:, None], dy, offsets, right_gather=tokens),
         }
-        if a is not None and dlow is not None:
-            low = compute.narrow(hidden, a, offsets)
+        if a is not None and dlow is not None and self._gradients.wants("down_a", "down_b"):
+            low = config.narrow(hidden, a, offsets)
             terms["down_a"] = OuterProduct(dlow, hidden, offsets)
             terms["down_b"] = OuterProduct(dy, low, offsets, left_gather=tokens)
         return dz, terms
@@ -207,21 +396,21 @@ class ExpertsBackward:
     def _first_layer(
         self, routes: Routes, x: Tensor | None, dz: Tensor, dx: Tensor | None
     ) -> _Terms:
-        compute, kernels, weights = self._compute, self._compute.kernels, self._weights
+        config, kernels, weights = self._config, self._config.kernels, self._weights
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.gate_up_a, weights.gate_up_b
-        terms = {"gate_up_bias": OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)}
+        terms = {}
+        if self._gradients.wants("gate_up_bias"):
+            terms["gate_up_bias"] = OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)
         if dx is not None:
-            rows = compute.gradient_operand(dz)
-            kernels.matmul_sum(rows, compute.weights_for(rows, self._gate_up_LHZ), routes, dx)
+            rows = config.dgrad_operand(dz)
+            kernels.matmul_sum(rows, config.weights_for(rows, self._gate_up_LHZ), routes, dx)
         if x is not None:
             terms["gate_up"] = OuterProduct(dz, x, offsets, right_gather=tokens)
         if a is not None and b is not None:
-            dlow = compute.narrow(dz, b.mT, offsets)
+            dlow = config.narrow(dz, b.mT, offsets)
             if dx is not None:
                 kernels.matmul_sum(dlow, a.mT, routes, dx)
             if x is not None:
                 terms["gate_up_a"] = OuterProduct(dlow, x, offsets, right_gather=tokens)
-                terms["gate_up_b"] = OuterProduct(
-                    dz, compute.narrow(x, a, offsets, tokens), offsets
-                )
+                terms["gate_up_b"] = OuterProduct(dz, config.narrow(x, a, offsets, tokens), offsets)
         return terms

@@ -1,4 +1,4 @@
-"""The cost model: the real schedules, run against a clock and a link that exist only on paper.
+"""The cost model: a simulation of the real schedules, with one link and a few rates.
 
 It reads nothing but its arguments and the table below, so all ranks get the same answers.
 """
@@ -13,13 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..comm.all_to_all import Field, row_bytes, row_fields
 from ..comm.counts import Traffic
 from ..comm.schedules import SCHEDULES, Strategy
-from ..comm.wire import Field, row_bytes
 from ..kernels import Precision, sum_dtype
+from .options import PRECISIONS
 
 # The share of a rank's own routes that forward computes while tokens arrive. The rest covers the
-# answers, which take twice the bytes.
+# combine, which takes twice the bytes.
 EARLY_SHARE = 1 / 3
 # `auto` pays at most this share of a step for overlap, in case the link turns out to be fast.
 MAX_OVERHEAD = 0.04
@@ -56,7 +57,7 @@ class CostInputs(NamedTuple):
     transient_per_copy: int
     transient_per_route: int
     kept_per_route: int
-    # Whether forward's answers have a row for each route. A rank's own routes then go in the waves.
+    # Whether forward's combine has a row for each route. A rank's own routes then go in the waves.
     per_route: bool = False
 
 
@@ -79,12 +80,12 @@ class Estimate(NamedTuple):
         return self.compute + self.exposed
 
 
-class _PaperPass:
-    """Both the `Legs` and the `Work` of one direction. The link carries one transfer at a time."""
+class _Simulation:
+    """The `Transfers` and the `ExpertWork` of a direction. The link carries one at a time."""
 
     def __init__(self, waves: int, work: tuple[float, float, float], legs: Sequence[float]) -> None:
         self.waves = waves
-        self._before, self._answer, self._after = work
+        self._before, self._per_wave, self._after = work
         self._out, self._back = (seconds / waves for seconds in legs)
         self.now = self.waited = self._link_free = 0.0
         self._arrivals: deque[float] = deque()
@@ -98,29 +99,28 @@ class _PaperPass:
         self.waited += max(0.0, moment - self.now)
         self.now = max(self.now, moment)
 
-    def send(self, wave: int) -> None:
+    def start_dispatch(self, wave: int) -> None:
         if wave < self.waves:
             self._arrivals.append(self._transfer(self._out))
 
-    def receive(self, wave: int) -> list[Tensor]:
+    def wait_dispatch(self, wave: int) -> None:
         self._wait(self._arrivals.popleft())
-        return []
 
-    def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
+    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
         self._returns.append(self._transfer(self._back))
 
-    def collect(self, leave: int = 0) -> None:
+    def wait_combine(self, leave: int = 0) -> None:
         while len(self._returns) > leave:
             self._wait(self._returns.popleft())
 
-    def before(self) -> None:
+    def overlap_dispatch(self) -> None:
         self.now += self._before
 
-    def answer(self, wave: int, columns: list[Tensor]) -> list[Tensor]:
-        self.now += self._answer
+    def compute(self, wave: int, arrival: None) -> list[Tensor]:
+        self.now += self._per_wave
         return []
 
-    def after(self) -> None:
+    def overlap_combine(self) -> None:
         self.now += self._after
 
 
@@ -140,8 +140,8 @@ def even_traffic(tokens: int, num_experts: int, top_k: int, ranks: int) -> Traff
 
 def _leg_bytes(sizes: CostInputs, traffic: Traffic) -> list[float]:
     copies = traffic.remote_copies
-    answers = traffic.routes - traffic.own_routes if sizes.per_route else copies
-    rows = copies, answers, copies, copies
+    returning = traffic.routes - traffic.own_routes if sizes.per_route else copies
+    rows = copies, returning, copies, copies
     return [size * count for size, count in zip(sizes.legs, rows, strict=True)]
 
 
@@ -189,11 +189,11 @@ def estimate(
     legs = [size / link for size in _leg_bytes(sizes, traffic)]
     total = waited = 0.0
     for work, seconds in zip(passes, (legs[:2], legs[2:]), strict=True):
-        paper = _PaperPass(choice.waves, work, seconds)
-        paper.send(0)
-        SCHEDULES[choice.strategy](paper, paper)
-        paper.collect()
-        total, waited = total + paper.now, waited + paper.waited
+        simulation = _Simulation(choice.waves, work, seconds)
+        simulation.start_dispatch(0)
+        SCHEDULES[choice.strategy](simulation, simulation)
+        simulation.wait_combine()
+        total, waited = total + simulation.now, waited + simulation.waited
     return Estimate(total - waited, waited)
 
 
@@ -279,10 +279,9 @@ def cost_inputs(
 ) -> CostInputs:
     wide, z_size = sum_dtype(dtype), projections * expert_size
     token, probs = Field(dtype, hidden_size), Field(wide, top_k)
-    int8, int8_backward = precision != "float", precision == "int8_full"
-    rounded = [Field(torch.int8, hidden_size), Field(torch.float32, 1)]
-    out = row_bytes([Field(torch.int32, top_k), probs, *(rounded if int8 else [token])])
-    gradient = row_bytes(rounded if int8_backward else [token])
+    int8, int8_backward, _ = PRECISIONS[precision]
+    out = row_bytes([Field(torch.int32, top_k), probs, *row_fields(dtype, hidden_size, int8)])
+    gradient = row_bytes(row_fields(dtype, hidden_size, int8_backward))
     legs = out, row_bytes([token]), gradient, row_bytes([token, probs])
     # A route's output, a term of it, and its rounded form.
     output = 3 * wide.itemsize * hidden_size if batch_invariant else 0

@@ -1,167 +1,146 @@
-"""Planning one call of `moe`: agreeing with the other ranks, and choosing a schedule."""
+"""Planning one call: agreeing with the other ranks, and choosing an exchange and a schedule."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..comm import ascend, schedules
-from ..comm.counts import GradNeeds, Traffic, Wave, agree
-from ..comm.exchange import RoundTrip
-from ..comm.header import Settings, sharing_faults
-from ..comm.per_route import token_waves
-from ..comm.transport import Transport
-from ..kernels import Int8Rows, PackedWeights, Routes, Rows, Weights
+from .. import checks
+from ..comm.all_to_all import AllToAllPlan
+from ..comm.counts import Call, GradNeeds, Traffic, exchange_counts, sort_counted
+from ..comm.exchange import ExchangePlan, Shape, VendorOffer, vendor_offer
+from ..comm.header import Settings, owing_transfers
+from ..kernels import PackedWeights, Routes
 from . import cost
-from .compute_config import ComputeConfig
-from .cost import cost_inputs
-from .weights import ExpertWeights
+from .arithmetic import ComputeConfig
+from .weights import ExpertShard
 
-Trip = RoundTrip | ascend.RouteTrip
+# Ranks may differ in these options, which change no transfer.
+_LOCAL_OPTIONS = "backend", "recompute"
 
 
-@dataclass(frozen=True)
-class CallPlan:
+class CallPlan(NamedTuple):
     """What forward and backward of one call share. It holds no large tensor."""
 
-    transport: Transport
-    compute: ComputeConfig
-    strategy: str
-    waves: Sequence[Wave]
-    fingerprints: tuple[int, ...]
-    needs: GradNeeds  # of any rank
-    trained: tuple[str, ...]  # this rank's weights that need gradients
-    max_part_rows: int | None
-    max_deferred_bytes: int | None
-    # The device's own, in place of `waves`. It delivers a sorted row for each route.
-    exchange: ascend.Exchange | None = None
+    call: Call
+    config: ComputeConfig
+    local_experts: int
+    max_deferred_bytes: int | None  # of wgrad's operands
+    exchange: ExchangePlan | None = None  # None on a lone rank
+    own_routes: int = 0  # across ranks: of this rank's tokens to its own experts
 
-    @property
-    def has_own_batch(self) -> bool:
-        """Under `alltoall` or `batch_invariant`, a rank's own tokens are part of the waves."""
-        in_waves = self.strategy == "alltoall" or self.compute.batch_invariant
-        return self.exchange is None and not (self.waves and in_waves)
-
-    def wave_tables(self, top_k: int) -> list[tuple[int, int]]:
-        """The shape of each wave's table of routes."""
+    def own_batches(self, expert_ids: Tensor) -> Iterator[tuple[slice, Routes]]:
+        """The routes that bypass the exchange, with the run of tokens that they are of."""
+        kernels, experts, most = self.config.kernels, self.local_experts, self.config.max_part_rows
         if self.exchange is not None:
-            return [(height, 1) for height in self.exchange.plan.heights]
-        return [(sum(wave.receive_counts), top_k) for wave in self.waves]
-
-    def sort(self, expert_ids: Tensor, local_experts: int) -> Routes:
-        """The routes to this rank's experts."""
-        first, kernels = self.transport.rank * local_experts, self.compute.kernels
-        local_ids = expert_ids - first if first else expert_ids
-        # Across ranks most slots are for other ranks' experts, and the host reads counts anyway.
-        return kernels.sort_routes(local_ids, local_experts, spare=self.transport.size == 1)
-
-    def parts_alone(self, expert_ids: Tensor, local_experts: int) -> list[Routes]:
-        """A lone rank's routes. A sum in k order needs all of a token's routes in one part."""
-        (tokens, top_k), most = expert_ids.shape, self.max_part_rows
-        if not self.compute.batch_invariant or most is None or tokens * top_k <= most:
-            return self.sort(expert_ids, local_experts).split(most)
-        parts, step = [], max(1, most // top_k)
-        for first in range(0, tokens, step):
-            routes = self.sort(expert_ids[first : first + step], local_experts)
-            parts.append(Routes(routes.order + first * top_k, routes.offsets, tokens, top_k))
-        return [part for part in parts if len(part)]
-
-    def rows_of(self, values: Tensor, scales: Tensor | None = None) -> Rows:
-        """From their columns on the wire."""
-        return values if scales is None else Int8Rows(values, scales[:, 0], self.compute.rotate)
-
-    def on(self, trip: Trip, first_weights: Weights) -> "CallPlan":
-        """With the kernels for the rows that a trip delivers."""
-        if isinstance(trip, RoundTrip):
-            return self
-        return replace(self, compute=replace(self.compute, kernels=trip.kernels(first_weights)))
-
-    def run(self, trip: Trip, work: schedules.Work) -> None:
-        if self.exchange is not None:
-            schedules.in_turn(trip, work)
-        else:
-            (schedules.SCHEDULES[self.strategy] if self.waves else schedules.alone)(trip, work)
-
-
-def _ascend_candidate(
-    transport: Transport,
-    compute: ComputeConfig,
-    strategy: schedules.Strategy,
-    expert_ids: Tensor,
-    weights: ExpertWeights,
-) -> ascend.Candidate | None:
-    if compute.batch_invariant:
-        return None  # the vendor's exchanges have their own order of summing
-    experts, z_size, hidden_size = weights.gate_up.shape
-    top_k = expert_ids.shape[1]
-    shape = ascend.Shape(
-        transport.size, experts, top_k, hidden_size, z_size, compute.dtype, compute.int8
-    )
-    packed = any(isinstance(weight, PackedWeights) for weight in weights)
-    plain = not packed and weights.down_bias is None and weights.down_a is None
-    return ascend.Candidate.of(transport, compute.kernels, strategy, shape, expert_ids, plain)
+            if not self.exchange.carries_own_routes:
+                local_ids = expert_ids - self.call.transport.rank * experts
+                yield slice(None), sort_counted(kernels, local_ids, experts, self.own_routes)
+        elif not self.config.options.batch_invariant or most is None or expert_ids.numel() <= most:
+            yield slice(None), kernels.sort_routes(expert_ids, experts, spare=True)
+        else:  # a sum in k order needs all of a token's routes in one part
+            step = max(1, most // expert_ids.shape[1])
+            for first in range(0, len(expert_ids), step):
+                tokens = slice(first, first + step)
+                yield tokens, kernels.sort_routes(expert_ids[tokens], experts, spare=True)
 
 
 def plan_call(
-    transport: Transport,
-    compute: ComputeConfig,
-    strategy: schedules.Strategy,
-    workspace_bytes: int,
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    weights: ExpertWeights,
-    settings: Settings,
+    shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor, needs: GradNeeds
 ) -> CallPlan:
-    """Agrees with the other ranks on who gets what, and on a schedule."""
-    trained = weights.trained
-    needs = GradNeeds.of(x, probs, weights=bool(trained))
-    local_experts, hidden_size, expert_size = weights.down.shape
-    candidate = None
-    if transport.size > 1:
-        with sharing_faults(transport):
-            candidate = _ascend_candidate(transport, compute, strategy, expert_ids, weights)
-            offer = candidate is not None and candidate.offer()
-        settings = {**settings, **candidate.settings} if candidate else settings
-        plan = agree(transport, expert_ids, local_experts, needs, settings, offer)
-        needs, traffic, fingerprints = plan.needs, plan.traffic, plan.fingerprints
-    else:
-        routes = expert_ids.numel()
-        needs = needs if torch.is_grad_enabled() else GradNeeds.NOTHING
-        plan, traffic, fingerprints = None, Traffic(1, routes, routes, 0, 0, routes), ()
-
-    sizes = cost_inputs(
+    """`needs` are this rank's. All ranks reach the same exchange and the same schedule."""
+    transport, options, top_k = shard.transport, shard.options, expert_ids.shape[1]
+    experts, hidden_size, expert_size = shard.weights.down.shape
+    sizes = cost.cost_inputs(
         hidden_size,
         expert_size,
-        compute.activation.projections,
-        local_experts,
-        expert_ids.shape[1],
-        compute.dtype,
-        compute.precision,
-        compute.batch_invariant,
+        config.activation.projections,
+        experts,
+        top_k,
+        config.dtype,
+        options.precision,
+        options.batch_invariant,
     )
-    if plan is not None and compute.batch_invariant:
-        traffic = traffic._replace(most_copies=plan.most_tokens * expert_ids.shape[1])
-    machine = cost.machine_for(x.device.type)
-    if candidate is not None and plan is not None:
-        # There, every route travels as a copy of its own.
-        unshared = traffic._replace(most_copies=traffic.most_routes)
-        fits = cost.unbounded_bytes(sizes, unshared) <= workspace_bytes
-        if exchange := candidate.exchange(plan, fits):
-            common = transport, compute, strategy, (), fingerprints, needs, trained
-            return CallPlan(*common, None, None, exchange)
-    never_blocks = candidate is not None and plan is not None and ascend.prefers_overlap(plan)
-    choice, _ = cost.choose(strategy, sizes, traffic, machine, workspace_bytes, never_blocks)
-    waves: Sequence[Wave] = ()
-    share = cost.workspace_share(workspace_bytes) if choice.strategy == "fused" else None
-    if plan is not None and compute.batch_invariant:
+    machine, workspace = cost.machine_for(expert_ids.device.type), options.workspace_bytes
+
+    def choose(traffic: Traffic, never_blocks: bool = False) -> tuple[cost.Choice, int | None]:
+        """A schedule, and the bytes that each of its three kinds of buffer may take."""
+        choice, _ = cost.choose(options.strategy, sizes, traffic, machine, workspace, never_blocks)
+        return choice, cost.workspace_share(workspace) if choice.strategy == "fused" else None
+
+    def in_parts(share: int | None) -> ComputeConfig:
+        rows = None if share is None else max(1, share // sizes.transient_per_route)
+        if rows is not None and options.batch_invariant and transport.size == 1:
+            rows = max(rows, top_k)  # a token's routes must stay together
+        return config._replace(max_part_rows=rows)
+
+    if transport.size == 1:
+        checks.ids_in_range("expert_ids", expert_ids, experts, config.kernels.supports_padded_rows)
+        routes = expert_ids.numel()
+        _, share = choose(Traffic(1, routes, routes, 0, 0, routes))
+        call = Call(transport, needs if torch.is_grad_enabled() else GradNeeds.NOTHING)
+        return CallPlan(call, in_parts(share), experts, share)
+
+    vendor = _vendor_offer(shard, config, expert_ids)
+    settings = {**_settings(shard, config, expert_ids), **(vendor.settings if vendor else {})}
+    offer = vendor is not None and vendor.offer()
+    counts = exchange_counts(transport, expert_ids, experts, needs, settings, offer=offer)
+    traffic = counts.traffic
+    if vendor is not None:
+        unshared = traffic._replace(most_copies=traffic.most_routes)  # there, no copy is shared
+        if exchange := vendor.plan(counts, cost.unbounded_bytes(sizes, unshared) <= workspace):
+            return CallPlan(counts.call, config, experts, None, exchange)
+    if options.batch_invariant:
+        traffic = traffic._replace(most_copies=counts.most_tokens * top_k)
+    with owing_transfers(transport):
+        choice, share = choose(traffic, vendor is not None and vendor.prefers_overlap(counts))
         wave_rows = None if share is None else share // sizes.transient_per_copy
-        waves = token_waves(transport, plan, expert_ids, choice.waves, wave_rows)
-    elif plan is not None:
-        blocking = choice.strategy == "alltoall"
-        waves = [plan.everything] if blocking else plan.remote_waves(choice.waves)
-    part_rows = None if share is None else max(1, share // sizes.transient_per_route)
-    return CallPlan(
-        transport, compute, choice.strategy, waves, fingerprints, needs, trained, part_rows, share
-    )
+        exchange = AllToAllPlan.of(
+            counts,
+            config.kernels,
+            config.dtype,
+            experts,
+            *choice,
+            wave_rows,
+            options.batch_invariant,
+        )
+    return CallPlan(counts.call, in_parts(share), experts, share, exchange, counts.own_routes)
+
+
+def _settings(shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor) -> Settings:
+    """What all ranks must have in common."""
+    weights, activation, options = shard.weights, shard.activation, shard.options
+    experts, hidden_size, expert_size = weights.down.shape
+    settings = {
+        "operator": "moe",
+        "hidden_size": hidden_size,
+        "expert_size": expert_size,
+        "local_experts": experts,
+        "top_k": expert_ids.shape[1],
+        "dtype": config.dtype,
+        "device": expert_ids.device.type,
+        **{name: value for name, value in options._asdict().items() if name not in _LOCAL_OPTIONS},
+        "activation": activation.name,
+        "clamp": activation.clamp and float(activation.clamp),
+        "gate_up_bias": weights.gate_up_bias is not None,
+        "down_bias": weights.down_bias is not None,
+        **(shard.settings or {}),
+    }
+    if options.batch_invariant:
+        settings["backend"] = config.kernels.description  # each rounds activations in its own way
+    return settings
+
+
+def _vendor_offer(
+    shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor
+) -> VendorOffer | None:
+    weights, options, transport = shard.weights, shard.options, shard.transport
+    if options.batch_invariant:
+        return None  # a vendor's exchange has its own order of summing
+    experts, z_size, hidden_size = weights.gate_up.shape
+    top_k, int8 = expert_ids.shape[1], options.int8.forward
+    shape = Shape(transport.size, experts, top_k, hidden_size, z_size, config.dtype, int8)
+    packed = any(isinstance(weight, PackedWeights) for weight in weights)
+    plain = not packed and weights.down_bias is None and weights.down_a is None
+    return vendor_offer(transport, config.kernels, options.strategy, shape, expert_ids, plain)

@@ -1,6 +1,9 @@
-"""combine_v2: the way back from a dispatch."""
+"""combine_v2: the combine stage, for callers' own experts."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -8,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
-from ..autograd import split
-from ..autograd.exchange import Exchange
+from ..autograd import stages
 from ..autograd.permute import Unpermute
-from ..comm.counts import GradNeeds, announce, joint_needs, way_back
-from ..comm.header import exchange_fault, exchange_headers
-from ..comm.transport import Handle, then
+from ..comm.all_to_all import per_route
+from ..comm.counts import GradNeeds
+from ..comm.header import OutOfStepError, Table, exchange_headers, exchange_status, on_host
+from ..comm.transport import Handle, TransferError, then
 from ..kernels import sum_dtype
 from ..torch_support import eager_only
 from .dispatch import DispatchPlan, Wire
@@ -28,6 +31,7 @@ class _Form(NamedTuple):
     wire: Wire
 
 
+_PHASE = "forward combine"
 # The form last agreed in each group, by the dispatch's name and whether it carried probs.
 _agreed: "WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, bool], _Form]]" = WeakKeyDictionary()
 
@@ -59,75 +63,91 @@ def combine_v2(
     """
     if not isinstance(plan, DispatchPlan):
         raise TypeError(f"plan must be the `.plan` of a finished dispatch, got {type(plan)}")
-    transport, counts, x = plan._transport, plan._counts, plan._x
-    try:
+    transport, experts, x = plan._counts.call.transport, plan._experts, plan._x
+    with failing_combine(plan):
         _check_combine(rows, plan, probs, wire, shared_output, constants)
-    except (TypeError, ValueError) as fault:
-        if transport.size > 1:
-            _confirm(None, plan, exchange_fault(transport, fault, "forward combine"))
-        raise
     form = _Form(probs is not None, wire)
     settings = {"operator": "combine_v2", "probs": form.per_route, "wire": wire}
-    numbers = [[announce(GradNeeds.of(rows=rows))]] * transport.size
-    header = exchange_headers(transport, settings, numbers, "forward combine")
+    needs_W1 = on_host([GradNeeds.of(rows).encode()]).expand(transport.size, 1)
+    header = exchange_headers(transport, _step(plan), _PHASE, settings, needs_W1)
     _confirm(form, plan, header)
-    returning, arriving = _send_back(rows, plan, form)
+    returning, slots = _send_back(rows, plan, form)
 
-    def finish(announced: list[list[int]]) -> Tensor:
-        needs = joint_needs(transport.name, [row[0] for row in announced]) | plan._plan.needs
-        with torch.set_grad_enabled(bool(needs) and torch.is_grad_enabled()):
-            _, answers = returning.wait()
+    def finish(announced: tuple[Table, Table]) -> Tensor:
+        needs = GradNeeds.of_any_rank(transport.name, [row[0] for row in announced[1]])
+        with torch.set_grad_enabled(
+            bool(needs | plan._counts.call.needs) and torch.is_grad_enabled()
+        ):
+            y = stages.combine(returning)
         wide = sum_dtype(x.dtype)
         weights = None if probs is None else probs.to(wide)
-        y = Unpermute.apply(plan._kernels, answers, arriving, weights)
-        if counts.copy or counts.constant:
+        if slots is not None:
+            y = Unpermute.apply(plan._exchange.kernels, y, slots, weights)
+        if experts.copy or experts.constant:
             ids = plan._expert_ids
             if weights is None:
                 weights = (torch.ones_like(ids) if plan._probs is None else plan._probs).to(wide)
-            y = y + counts.special_output(x, ids, weights, constants)
+            y = y + experts.special_output(x, ids, weights, constants)
         return (y if shared_output is None else y + shared_output).to(x.dtype)
 
     return then(header, finish)
 
 
-def _confirm(form: _Form | None, plan: DispatchPlan, header: Handle[list[list[int]]]) -> None:
+@contextmanager
+def failing_combine(plan: DispatchPlan) -> Iterator[None]:
+    """For code between a dispatch and its combine: an error in it is raised by the other ranks'
+    `combine_v2` too."""
+    try:
+        yield
+    except Exception as fault:
+        if (transport := plan._counts.call.transport).size > 1:
+            _confirm(None, plan, exchange_status(transport, _step(plan), _PHASE, fault))
+        raise
+
+
+def _step(plan: DispatchPlan) -> str:
+    return f"call {plan._counts.call.number}'s combine"
+
+
+def _confirm(form: _Form | None, plan: DispatchPlan, header: Handle[Any]) -> None:
     """Returns once `form` is safe to send. A rank that failed has none."""
-    group = plan._transport.group
-    if group is None:
+    transport = plan._counts.call.transport
+    if transport.group is None:
         return
-    agreed, key = _agreed.setdefault(group, {}), (plan._transport.name, plan._probs is None)
+    agreed, key = _agreed.setdefault(transport.group, {}), (transport.name, plan._probs is None)
     expected = agreed.get(key, _Form(per_route=plan._probs is None, wire="float"))
     if form == expected:
         return
     try:
         header.wait()
-    except (TypeError, ValueError):
+    except (OutOfStepError, TransferError):
+        raise
+    except Exception:
         # Other ranks may have sent the expected form already, and need this rank's part of it.
-        _send_back(plan._x.new_zeros(len(plan._routes), plan._x.shape[1]), plan, expected)[0].wait()
+        zeros = plan._x.new_zeros(len(plan._routes), plan._x.shape[1])
+        stages.combine(_send_back(zeros, plan, expected)[0])
         raise
     agreed[key] = form or expected
 
 
-def _send_back(
-    rows: Tensor, plan: DispatchPlan, form: _Form
-) -> tuple[Handle[tuple[Tensor, ...]], Tensor]:
-    """The transfer, and for each token the rows of it to add up."""
-    routed_ids = plan._counts.routed_ids(plan._expert_ids)
-    way = way_back(plan._plan, plan._routes, routed_ids, form.per_route)
-    exchange = Exchange(
-        plan._transport,
-        plan._kernels,
-        way.send_counts,
-        way.receive_counts,
-        plan._plan.fingerprints,
-        ("forward combine", "backward dispatch"),
-        form.wire == "int8",
-        plan._rotate,
-        returned=[True],
-    )
-    after = plan._link if plan._link.requires_grad else split.anchor(rows.device, True)
-    leaving = Unpermute.apply(plan._kernels, rows, way.leaving, None)
-    return split.start(exchange, after, [leaving]), way.arriving
+def _send_back(rows: Tensor, plan: DispatchPlan, form: _Form) -> tuple[Tensor, Tensor | None]:
+    """Starts the combine. If a row returns for each route, also gives each slot's row, or -1."""
+    exchange = replace(plan._exchange, int8_combine=form.wire == "int8")
+    (wave,), kernels, width = exchange.waves, exchange.kernels, rows.shape[1]
+    if form.per_route:
+        wave = per_route(kernels, plan._counts, wave)
+        assert wave.copies is not None
+        as_they_come = replace(wave, tokens=slice(None), copies=None)
+        exchange, slots = replace(exchange, waves=[as_they_come]), wave.copies.slots
+        leaving, sums = (
+            plan._routes.order.argsort()[:, None],
+            rows.new_empty(len(wave.copies), width),
+        )
+    else:
+        leaving, slots = plan._routes.slots, None
+        sums = rows.new_zeros(len(plan._expert_ids), width, dtype=sum_dtype(rows.dtype))
+    results = Unpermute.apply(kernels, rows, leaving, None)
+    return stages.send(exchange, plan._link, results, sums), slots
 
 
 def _check_combine(
@@ -140,7 +160,9 @@ def _check_combine(
 ) -> None:
     checks.choice("wire", wire, Wire)
     check = checks.Tensors(
-        rows=len(plan._routes), hidden_size=plan._x.shape[1], constant_experts=plan._counts.constant
+        rows=len(plan._routes),
+        hidden_size=plan._x.shape[1],
+        constant_experts=plan._experts.constant,
     )
     check("expert_ids", plan._expert_ids, "tokens top_k", checks.INTEGERS)
     check("rows", rows, "rows hidden_size", [plan._x.dtype])
@@ -148,7 +170,7 @@ def _check_combine(
         check("probs", probs, "tokens top_k")
     if shared_output is not None:
         check("shared_output", shared_output, "tokens hidden_size")
-    if plan._counts.constant or constants is not None:
+    if plan._experts.constant or constants is not None:
         if not isinstance(constants, tuple | list) or len(constants) != 3:
             raise TypeError("constants must be (alpha_1, alpha_2, v) for the constant experts")
         for name, tensor in zip(("alpha_1", "alpha_2", "v"), constants, strict=True):

@@ -1,4 +1,4 @@
-"""dispatch_v2: the way out of `moe`'s exchange, for callers' own experts."""
+"""dispatch_v2: the dispatch stage, for callers' own experts."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,13 +8,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
-from ..autograd import split
-from ..autograd.exchange import Exchange
+from ..autograd import stages
 from ..autograd.permute import Permute
-from ..comm.counts import GradNeeds, Plan, agree
+from ..comm.all_to_all import AllToAllPlan
+from ..comm.counts import Counts, GradNeeds, exchange_counts
+from ..comm.exchange import Outgoing, Sums
 from ..comm.header import sharing_faults
-from ..comm.transport import GroupTransport, Handle, then
-from ..kernels import Backend, Kernels, Routes, select
+from ..comm.transport import GroupTransport, Handle
+from ..engine.arithmetic import without_autocast
+from ..engine.passes import Transfer
+from ..kernels import Backend, Routes, select
 from ..torch_support import eager_only
 from .special_experts import ExpertCounts
 
@@ -25,11 +28,9 @@ Wire = Literal["float", "int8"]
 class DispatchPlan:
     """What `combine_v2` needs to know of a dispatch. Its contents are private."""
 
-    _transport: GroupTransport
-    _kernels: Kernels
-    _plan: Plan
-    _counts: ExpertCounts
-    _rotate: bool
+    _exchange: AllToAllPlan
+    _counts: Counts
+    _experts: ExpertCounts
     _expert_ids: Tensor  # of this rank's tokens
     _x: Tensor  # with no rows, unless copy or constant experts need them
     _probs: Tensor | None
@@ -74,65 +75,52 @@ def dispatch_v2(
         wire: "int8" rounds tokens on the way; rows arrive in x's dtype, and gradients pass through.
         mask: [T] or [T, K], True where a token or a route is active. The others are never sent.
         rotate: spreads outliers before rounding to int8, on this way and on the way back.
-        name: begins the messages of errors that involve other ranks.
+        name: as for `moe`.
     """
     transport = GroupTransport(group, name).following(x)
-    counts = ExpertCounts(num_experts, zero_experts, copy_experts, constant_experts)
+    experts = ExpertCounts(num_experts, zero_experts, copy_experts, constant_experts)
     with sharing_faults(transport):
         checks.choice("wire", wire, Wire)
         checks.choice("backend", backend, Backend)
         checks.flag("rotate", rotate)
-        expert_ids = _active_ids(x, expert_ids, probs, mask, counts)
+        expert_ids = _active_ids(x, expert_ids, probs, mask, experts)
         checks.divisible(num_experts, transport.size)
-        kernels = select(backend, x.device, x.dtype)
-
-    settings = {
-        "operator": "dispatch_v2",
-        "hidden_size": x.shape[1],
-        "top_k": expert_ids.shape[1],
-        "num_experts": num_experts,
-        "dtype": x.dtype,
-        "probs": None if probs is None else probs.dtype,
-        "wire": wire,
-        "rotate": rotate,
-    }
-    needs = GradNeeds.of(rows=x, probs=probs)
-    local_experts, routed_ids = num_experts // transport.size, counts.routed_ids(expert_ids)
-    plan = agree(transport, routed_ids, local_experts, needs, settings)
-
-    wave = plan.everything
-    tokens, slots = wave.copies.tokens, wave.copies.slots
-    columns = [Permute.apply(kernels, x, tokens, slots), routed_ids[tokens].int()]
-    returned = [GradNeeds.ROWS in plan.needs, False]
-    if probs is not None:
-        columns.append(Permute.apply(select(backend, x.device, probs.dtype), probs, tokens, slots))
-        returned.append(GradNeeds.PROBS in plan.needs)
-    exchange = Exchange(
-        transport,
-        kernels,
-        wave.send_counts,
-        wave.receive_counts,
-        plan.fingerprints,
-        ("forward dispatch", "backward combine"),
-        wire == "int8",
-        rotate,
-        returned,
-    )
-    own_x = x if copy_experts or constant_experts else x.new_empty(0, x.shape[1])
-
-    def deliver(arrived: tuple[Tensor, ...]) -> Dispatched:
-        link, copies, ids, *arrived_probs = arrived
-        routes = Routes.sort(ids - transport.rank * local_experts, local_experts)
-        return Dispatched(
-            Permute.apply(kernels, copies, routes.tokens, routes.slots),
-            routes.pick(arrived_probs[0]) if arrived_probs else None,
-            routes.offsets.diff(),
-            DispatchPlan(
-                transport, kernels, plan, counts, rotate, expert_ids, own_x, probs, routes, link
-            ),
+        widest = x.dtype if probs is None else torch.promote_types(x.dtype, probs.dtype)
+        kernels, local_experts = select(backend, x.device, widest), num_experts // transport.size
+        with without_autocast(x):
+            rows = kernels.quantize(x.detach(), rotate) if wire == "int8" else x.detach()
+        settings = {
+            "operator": "dispatch_v2",
+            "hidden_size": x.shape[1],
+            "top_k": expert_ids.shape[1],
+            "num_experts": num_experts,
+            "dtype": x.dtype,
+            "probs": None if probs is None else probs.dtype,
+            "wire": wire,
+            "rotate": rotate,
+        }
+        needs, special = GradNeeds.of(x, probs), sum(experts) - num_experts
+        counts = exchange_counts(
+            transport, expert_ids, local_experts, needs, settings, special_experts=special
         )
 
-    return then(split.start(exchange, split.anchor(x.device, bool(plan.needs)), columns), deliver)
+    waves = counts.waves(kernels)
+    plan = AllToAllPlan(counts.call, kernels, x.dtype, local_experts, waves, rotate=rotate)
+    outgoing = Outgoing(rows, expert_ids, None if probs is None else probs.detach())
+    transfer = Transfer(counts.call, plan, "forward", outgoing, Sums(), x.dtype)
+    dispatched = stages.dispatch(transfer, x, probs)
+    own_x = x if copy_experts or constant_experts else x.new_empty(0, x.shape[1])
+
+    def deliver() -> Dispatched:
+        link, copies, arrived_probs, routes = stages.receive(dispatched, plan)
+        return Dispatched(
+            Permute.apply(kernels, copies, routes.tokens, routes.slots),
+            None if arrived_probs is None else routes.pick(arrived_probs),
+            routes.offsets.diff(),
+            DispatchPlan(plan, counts, experts, expert_ids, own_x, probs, routes, link),
+        )
+
+    return Handle(deliver)
 
 
 def _active_ids(
@@ -153,5 +141,4 @@ def _active_ids(
         per_token = isinstance(mask, Tensor) and mask.dim() == 1
         check("mask", mask, "tokens" if per_token else "tokens top_k", [torch.bool])
         expert_ids = expert_ids.where(mask[:, None] if per_token else mask, -1)
-    checks.ids_in_range("expert_ids", expert_ids, sum(counts))
     return expert_ids

@@ -1,18 +1,17 @@
+"""`moe`, and the path that every layer and integration takes through it."""
+
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import checks
-from ..autograd import invariant, operators, split
-from ..autograd.moe import MoeOperator, forward_alone
+from ..autograd import invariant, operators, stages
 from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport
-from ..engine.compute_config import ComputeConfig
 from ..engine.options import DEFAULT_WORKSPACE_BYTES, Options, check_int8_depths, checked_activation
-from ..engine.plan import plan_call
+from ..engine.passes import ForwardPass
 from ..engine.weights import ExpertShard, ExpertWeights
 from ..kernels import ActivationName, Backend, Precision, WeightList, shape_proxy, sum_dtype
 from ..torch_support import eager_only, is_tracing
@@ -52,7 +51,7 @@ def moe(
         gate_up: [L, 2I, H] with the gate rows first, or [L, I, H] for an ungated activation.
             Rank r holds experts r * L to (r + 1) * L - 1.
         down: [L, H, I].
-        group: the ranks that share out the experts. None is this process alone.
+        group: the ranks over which the experts are sharded. None is this process alone.
         precision: "int8" runs both forward matmuls in int8, and "int8_full" backward's four too.
         clamp: limits the gate from above, and `up` from both sides.
         gate_up_bias: [L, 2I] or [L, I].
@@ -62,8 +61,9 @@ def moe(
         workspace_bytes: bounds the transient memory of "fused" and "auto".
         batch_invariant: gives a token's output the same bits in any batch, at any group size,
             thread count and strategy. It needs an int8 precision, and returns a row per route.
-        shared: returns a [T, H] term to add. It is called while the answers travel.
-        name: begins the messages of errors that involve other ranks.
+        shared: returns a [T, H] term to add. It is called while the experts' outputs travel back.
+        name: begins the messages of errors that involve other ranks. Ranks that meet in calls of
+            different names raise, unless those contain the word "rank".
     """
     transport = GroupTransport(group, name).following(down, x)
     with sharing_faults(transport):
@@ -79,24 +79,7 @@ def moe(
 
 def driver_for(shard: ExpertShard) -> Callable[..., Tensor]:
     """`run_experts`, or what a tracer needs in its place."""
-    can_trace = shard.transport.size == 1 and shard.gradient_buffers is None
-    return _trace_experts if can_trace and is_tracing() else run_experts
-
-
-def _trace_experts(
-    shard: ExpertShard,
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    shared: Callable[[], Tensor] | None = None,
-) -> Tensor:
-    weights, act, options = shard[:3]
-    precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant = options
-    x, probs, sizes = _checked(shard, x, expert_ids, probs, shared)
-    activation = act.curve, act.gated, act.clamp, act.offset
-    compute = backend, strategy, workspace_bytes, *activation, precision, rotate, recompute
-    y = operators.run_experts(x, expert_ids, probs, weights, *compute, batch_invariant)
-    return y if shared is None else y + _shared_term(shared, sizes, y.dtype, batch_invariant)
+    return _trace_experts if shard.transport.size == 1 and is_tracing() else run_experts
 
 
 @eager_only
@@ -107,69 +90,46 @@ def run_experts(
     probs: Tensor,
     shared: Callable[[], Tensor] | None = None,
 ) -> Tensor:
-    weights, activation, options, transport, routing, buffers = shard
-    precision, strategy, _, rotate, recompute, workspace_bytes, _ = options
-    with sharing_faults(transport.following(x)):
-        x, probs, sizes = _checked(shard, x, expert_ids, probs, shared)
-        dtype = x.dtype
-        kernels = options.kernels(x.device, dtype)
-        weights = weights.without_stale_packs(kernels.description)
-        on_device = transport.size == 1 and kernels.supports_padded_rows
-        num_experts = sizes["local_experts"] * transport.size
-        checks.ids_in_range("expert_ids", expert_ids, num_experts, on_device)
-        compute = ComputeConfig(
-            kernels, dtype, activation, precision, rotate, recompute, options.batch_invariant
-        )
+    """`moe`, for modules and integrations too, whose weights may be separate, packed or adapted."""
+    with sharing_faults(shard.transport.following(x)):
+        x, probs = checked_inputs(shard, x, expert_ids, probs, shared)
+        forward = ForwardPass(shard, x, expert_ids, probs)  # the count exchange
 
-    settings = {
-        "operator": "moe",
-        **{axis: sizes[axis] for axis in ("hidden_size", "expert_size", "local_experts", "top_k")},
-        "dtype": dtype,
-        "device": x.device.type,
-        "precision": precision,
-        "rotate": rotate,
-        "strategy": strategy,
-        "workspace_bytes": workspace_bytes,
-        "activation": activation.name,
-        "clamp": activation.clamp and float(activation.clamp),
-        "gate_up_bias": weights.gate_up_bias is not None,
-        "down_bias": weights.down_bias is not None,
-        "batch_invariant": options.batch_invariant,
-        **(routing or {}),
-    }
-    if options.batch_invariant:
-        settings["backend"] = kernels.description  # each rounds its activations in its own way
-    call = plan_call(
-        transport, compute, strategy, workspace_bytes, x, expert_ids, probs, weights, settings
-    )
-    if transport.size == 1 and not call.needs:
-        y, _ = forward_alone(call, x, expert_ids, probs, weights, keeps=False)
-        return y if shared is None else y + _shared_term(shared, sizes, dtype)
-    anchor = split.anchor(x.device, bool(call.needs))
-    operator = MoeOperator(call, weights.layout, buffers)
-    handle = split.start(operator, anchor, [x, expert_ids, probs, *weights.flatten()])
-    if shared is None:
-        return handle.wait()[1]
-    term = _shared_term(shared, sizes, dtype)
-    return handle.wait()[1] + term
+    dispatched = stages.dispatch(forward, x, probs)
+    computed = stages.experts(dispatched)
+    term = None if shared is None else shared_term(shared, x)  # while the last outputs travel
+    y = stages.combine(computed)
+
+    return y if term is None else y + term
 
 
-def _shared_term(
-    shared: Callable[[], Tensor], sizes: dict[str, int], dtype: torch.dtype, opaque: bool = False
-) -> Tensor:
-    term = shared()
-    checks.Tensors(**sizes)("the result of shared", term, "tokens hidden_size")
-    return invariant.cast(term.to(dtype), term) if opaque else term.to(dtype)
-
-
-def _checked(
+def _trace_experts(
     shard: ExpertShard,
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    shared: Callable[[], Tensor] | None,
-) -> tuple[Tensor, Tensor, dict[str, int]]:
-    """x and probs in the dtypes to compute in, and the size of each axis."""
+    shared: Callable[[], Tensor] | None = None,
+) -> Tensor:
+    x, probs = checked_inputs(shard, x, expert_ids, probs, shared)
+    y = operators.run_experts(shard, x, expert_ids, probs)
+    return y if shared is None else y + shared_term(shared, x, shard.options.batch_invariant)
+
+
+def shared_term(shared: Callable[[], Tensor], x: Tensor, opaque: bool = False) -> Tensor:
+    """In x's dtype. If `opaque`, a compiler cannot fuse that rounding away."""
+    term, check = shared(), checks.Tensors(tokens=x.shape[0], hidden_size=x.shape[1])
+    check("the result of shared", term, "tokens hidden_size")
+    return invariant.cast(term.to(x.dtype), term) if opaque else term.to(x.dtype)
+
+
+def checked_inputs(
+    shard: ExpertShard,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    shared: Callable[[], Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """x and probs in the dtypes to compute in."""
     check, (weights, activation, options) = checks.Tensors(), shard[:3]
     gate_up, down = shape_proxy(weights.gate_up), shape_proxy(weights.down)
     check("down", down, "local_experts hidden_size expert_size")
@@ -199,4 +159,4 @@ def _checked(
         raise TypeError(f"shared must be a function of no arguments, got {type(shared)}")
     biases = {"gate_up_bias": weights.gate_up_bias, "down_bias": weights.down_bias}
     dtype = checks.compute_dtype("x", x, gate_up=gate_up, down=down, **biases)
-    return x.to(dtype), probs.to(sum_dtype(dtype)), check.sizes
+    return x.to(dtype), probs.to(sum_dtype(dtype))

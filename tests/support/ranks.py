@@ -114,10 +114,10 @@ class WireTap:
         self.sent = []
         self._real = pairwise.start
 
-        def tapped(output, rows, receive_counts, send_counts, group):
+        def tapped(output, rows, receive_counts, send_counts, group, call):
             leaving = sum(send_counts) - send_counts[group.rank()]
             self.sent.append(leaving * rows.shape[1:].numel() * rows.itemsize)
-            return self._real(output, rows, receive_counts, send_counts, group)
+            return self._real(output, rows, receive_counts, send_counts, group, call)
 
         pairwise.start = tapped
         return self

@@ -6,33 +6,33 @@ from moe_layer.comm.schedules import SCHEDULES
 
 
 class Recorder:
-    """The legs and the work of a schedule. Notes what travels during each piece of work."""
+    """The exchange and the work of a schedule. Notes what travels during each piece of work."""
 
     def __init__(self, waves):
         self.waves, self.arriving, self.returning, self.notes = waves, [0], [], []
 
-    def send(self, wave):
+    def start_dispatch(self, wave):
         self.arriving += [wave] * (wave < self.waves)
 
-    def receive(self, wave):
+    def wait_dispatch(self, wave):
         self.arriving.remove(wave)
 
-    def reply(self, wave, answers):
+    def start_combine(self, wave, results):
         self.returning.append(wave)
 
-    def collect(self, leave=0):
+    def wait_combine(self, leave=0):
         del self.returning[: max(0, len(self.returning) - leave)]
 
     def note(self, work):
         self.notes.append((work, [*self.arriving], [*self.returning]))
 
-    def before(self):
+    def overlap_dispatch(self):
         self.note("before")
 
-    def answer(self, wave, columns):
+    def compute(self, wave, arrival):
         self.note(wave)
 
-    def after(self):
+    def overlap_combine(self):
         self.note("after")
 
 

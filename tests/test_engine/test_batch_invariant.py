@@ -20,13 +20,12 @@ from support.ranks import WireTap, gather, on_ranks, whole, world
 
 import moe_layer
 from moe_layer import MoELayer
-from moe_layer.comm.counts import GradNeeds, agree
-from moe_layer.comm.per_route import token_waves
+from moe_layer.comm.counts import GradNeeds, exchange_counts
 from moe_layer.comm.transport import GroupTransport
 from moe_layer.engine import cost
 from moe_layer.engine.cost import cost_inputs
 from moe_layer.functional import moe
-from moe_layer.kernels import Activation, invariant
+from moe_layer.kernels import Activation, invariant, select
 
 pytestmark = pytest.mark.npu
 ON = {"batch_invariant": True}
@@ -176,9 +175,11 @@ def test_fused_bounds_the_memory_of_the_returning_rows(size):
 @on_ranks(2)
 def test_waves_are_cut_finer_when_each_run_of_tokens_chooses_one_rank():
     ids, transport = (torch.arange(64) // 32)[:, None].expand(64, 2), GroupTransport(world(), "")
-    plan = agree(transport, ids, 1, GradNeeds.NOTHING, {})
+    counts = exchange_counts(transport, ids, 1, GradNeeds.NOTHING, {})
     for most_routes, count in ((64, 4), (32, 8), (1, 64)):
-        waves = token_waves(transport, plan, ids, 4, most_routes)
+        waves = counts.waves(
+            select("cpu", ids.device, torch.float32), 4, most_routes, per_route=True
+        )
         assert len(waves) == count
         assert 2 * max(sum(wave.receive_counts) for wave in waves) == max(most_routes, 4)
 

@@ -2,10 +2,11 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
-from support.commands import ROOT
+from support.commands import PYTHON, ROOT, run
 
 PACKAGE = ROOT / "moe_layer"
 # A part may import from its own level and from those below it.
@@ -82,6 +83,35 @@ def test_an_optional_package_is_imported_in_one_place(pattern, allowed):
 def test_kernels_know_no_ranks_and_comm_knows_no_activation(part, foreign):
     names = {name for path in SOURCES if part_of(path) == part for name in imported_names(path)}
     assert not [name for name in names if re.match(foreign, name)]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {".".join(("moe_layer", *p.with_suffix("").parts)): p for p in SOURCES}
+
+    def imported_modules(path):
+        names = set(imported_names(path))
+        return (names | {name.rpartition(".")[0] for name in names}) & modules.keys()
+
+    TopologicalSorter({name: imported_modules(path) for name, path in modules.items()}).prepare()
+
+
+def test_the_top_has_few_modules_and_no_file_hides_behind_an_underscore():
+    named = [path for path in SOURCES if not path.name.startswith("__")]
+    assert len([path for path in named if len(path.parts) == 1]) <= 7
+    assert not [path for path in named if path.name.startswith("_")]
+
+
+def test_the_engine_names_no_vendor_and_loads_none():
+    assert not [
+        path
+        for path, text in SOURCES.items()
+        if part_of(path) in ("engine", "autograd") and re.search("ascend|npu\\b", text, re.I)
+    ]
+    code = (
+        "import sys, torch, moe_layer as m; m.MoELayer(m.MoEConfig(8, 8, 2, 2))(torch.ones(1, 8));"
+        "print([name for name in sys.modules if name.startswith('moe_layer') and 'ascend' in name])"
+    )
+    assert run(*PYTHON, "-c", code).stdout.strip() == "[]"
 
 
 def test_every_autograd_function_is_written_in_one_part():

@@ -15,6 +15,8 @@ from unittest import mock
 from support.commands import ROOT
 
 from moe_layer import MoEConfig, MoELayer, __main__
+from moe_layer.engine.options import Options
+from moe_layer.functional import moe
 from moe_layer.functional.dispatch import Wire
 
 MODULES = (
@@ -72,6 +74,17 @@ def describe():
 def test_names_and_signatures_are_the_pinned_ones():
     pinned = Path(__file__).parents[1] / "public_names.txt"
     assert list(describe()) == pinned.read_text().splitlines()
+
+
+def test_every_entry_point_takes_every_option_with_the_same_default():
+    from moe_layer.integrations.megatron import use_moe_layer
+    from moe_layer.integrations.transformers import register_experts
+
+    defaults = [
+        {name: inspect.signature(entry).parameters[name].default for name in Options._fields}
+        for entry in (moe, MoEConfig, use_moe_layer, register_experts)
+    ]
+    assert all(each == defaults[0] for each in defaults)
 
 
 def test_the_manual_gives_every_public_name_and_every_setting():

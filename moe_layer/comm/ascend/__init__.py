@@ -1,7 +1,5 @@
-"""Ascend's own exchanges, as legs for our schedules. They move one row per route."""
+"""Ascend's own exchanges, which move one row per route. This is imported only on Ascend."""
 
-from .choice import Candidate, Exchange, prefers_overlap
-from .limits import Shape
-from .trip import RouteTrip
+from .choice import offer_for
 
-__all__ = ["Candidate", "Exchange", "RouteTrip", "Shape", "prefers_overlap"]
+__all__ = ["offer_for"]

@@ -10,19 +10,16 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels import Kernels
-from ...kernels.ascend import AscendKernels, runtime
-from ..counts import Plan
+from ...kernels.ascend import runtime
+from ..counts import Counts
+from ..exchange import ExchangePlan, Shape
 from ..header import Settings
 from ..schedules import Strategy
-from ..transport import GroupTransport, Transport
+from ..transport import GroupTransport
 from . import communicator, limits
 from .distribute import Distribute, has_repeats
 from .fused import Fused
-from .limits import Shape
 from .route_plan import RoutePlan
-
-Exchange = Distribute | Fused
 
 # Where the vendor's inference engines use dispatch_v2, beside a batch that fits one call.
 _AUTO_MAX_LOCAL_EXPERTS = 24
@@ -31,16 +28,25 @@ _AUTO_MIN_A2_RANKS = 16
 _log = logging.getLogger("moe_layer")
 
 
-def prefers_overlap(plan: Plan) -> bool:
-    """Whether the batch has a training size, at which `auto` never blocks on a transfer."""
-    return plan.most_tokens > max(limits.MAX_CHUNK.values()) and plan.traffic.remote_copies > 0
+def offer_for(
+    transport: GroupTransport,
+    strategy: Strategy,
+    shape: Shape,
+    expert_ids: Tensor,
+    has_plain_weights: bool,
+) -> "Offer | None":
+    group, chip, opened = transport.group, runtime.chip(), communicator.existing()
+    if group is None or chip is None or strategy == "alltoall":
+        return None
+    available = opened.buffer_bytes if opened else limits.buffer_bytes()
+    return Offer(transport, group, strategy, shape, chip, available, expert_ids, has_plain_weights)
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """A call across ranks on Ascend's kernels, before its count exchange."""
+class Offer:
+    """The `VendorOffer` for a call across ranks on Ascend's kernels."""
 
-    transport: Transport
+    transport: GroupTransport
     group: "dist.ProcessGroup"
     strategy: Strategy
     shape: Shape
@@ -49,24 +55,10 @@ class Candidate:
     expert_ids: Tensor
     has_plain_weights: bool  # no pack, adapter or output bias
 
-    @staticmethod
-    def of(
-        transport: Transport,
-        kernels: Kernels,
-        strategy: Strategy,
-        shape: Shape,
-        expert_ids: Tensor,
-        has_plain_weights: bool,
-    ) -> "Candidate | None":
-        if not isinstance(kernels, AscendKernels) or not isinstance(transport, GroupTransport):
-            return None
-        group, chip, opened = transport.group, runtime.chip(), communicator.existing()
-        if group is None or chip is None or strategy == "alltoall":
-            return None
-        available = opened.buffer_bytes if opened else limits.buffer_bytes()
-        return Candidate(
-            transport, group, strategy, shape, chip, available, expert_ids, has_plain_weights
-        )
+    def prefers_overlap(self, counts: Counts) -> bool:
+        """At a training size, `auto` never blocks on a transfer."""
+        is_large = counts.most_tokens > max(limits.MAX_CHUNK.values())
+        return is_large and counts.traffic.remote_copies > 0
 
     @property
     def settings(self) -> Settings:
@@ -82,12 +74,12 @@ class Candidate:
             and not has_repeats(self.expert_ids)
         )
 
-    def exchange(self, plan: Plan, fits_workspace: bool) -> Exchange | None:
+    def plan(self, counts: Counts, fits_workspace: bool) -> ExchangePlan | None:
         """None leaves the call to our own schedules."""
         fused, opened = self.strategy == "fused", communicator.existing()
         chunk = limits.largest_chunk(self.chip, self.shape, self.buffer_bytes)
         chunk = opened.chunk if opened else chunk
-        obstacle = self._why_no_fused(plan) if fused else self._why_no_distribute(plan, chunk)
+        obstacle = self._why_no_fused(counts) if fused else self._why_no_distribute(counts, chunk)
         if obstacle is None and self.strategy != "mc2" and not fits_workspace:
             obstacle = "they could outgrow workspace_bytes"
         if obstacle is not None:
@@ -95,31 +87,31 @@ class Candidate:
             return None
         _log.debug("strategy %s: the vendor's operators", self.strategy)
 
-        ids, chunk = self.expert_ids, plan.most_tokens if fused else chunk
-        chunks = -(-plan.most_tokens // chunk)
+        ids, chunk = self.expert_ids, counts.most_tokens if fused else chunk
+        chunks = -(-counts.most_tokens // chunk)
         routes = RoutePlan.agree(self.transport, ids, self.shape.local_experts, chunk, chunks)
         if fused:
             return Fused(routes, communicator.name_of(self.group, ids.device))
         opened = communicator.open_for(self.group, ids.device, chunk, self.buffer_bytes)
         return Distribute.of(routes, opened, self.shape.dtype, ids)
 
-    def _why_no_fused(self, plan: Plan) -> str | None:
+    def _why_no_fused(self, counts: Counts) -> str | None:
         if obstacle := limits.why_no_fused(self.chip, self.shape):
             return obstacle
-        if not plan.offered_by_all:
+        if not counts.offered_by_all:
             return "npu_gmm_alltoallv takes no adapter, down_bias or packed weights"
         row_bytes = self.shape.hidden_size * self.shape.dtype.itemsize
-        if plan.fewest_remote_routes * row_bytes < limits.FUSED_MIN_BYTES:
+        if counts.fewest_remote_routes * row_bytes < limits.FUSED_MIN_BYTES:
             return "npu_alltoallv_gmm needs every rank to send and receive at least 2 MB"
         return None
 
-    def _why_no_distribute(self, plan: Plan, chunk: int) -> str | None:
+    def _why_no_distribute(self, counts: Counts, chunk: int) -> str | None:
         chip, shape = self.chip, self.shape
         if obstacle := limits.why_no_distribute(chip, shape):
             return obstacle
-        if not plan.offered_by_all:
+        if not counts.offered_by_all:
             return "a token names an expert twice, or the communicator is otherwise in use"
-        if not plan.most_tokens:
+        if not counts.most_tokens:
             return "there are no tokens"
         if obstacle := limits.why_no_room(chip, shape, chunk, self.buffer_bytes):
             if self.strategy == "mc2":
@@ -127,7 +119,7 @@ class Candidate:
             return obstacle
         if self.strategy == "mc2":
             return None
-        if plan.most_tokens > chunk:
+        if counts.most_tokens > chunk:
             return f"a rank has more than {chunk} tokens"
         if chip != "950" and shape.local_experts > _AUTO_MAX_LOCAL_EXPERTS:
             return f"a rank has more than {_AUTO_MAX_LOCAL_EXPERTS} experts"

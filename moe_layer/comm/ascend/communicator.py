@@ -34,7 +34,7 @@ class Communicator:
     stream: Any
     chunk: int  # tokens per rank and call
     buffer_bytes: int
-    in_use: bool = False  # by a pass whose answers are not all collected
+    in_use: bool = False  # by a pass whose combines are not all waited for
     awaits_combine: bool = False
 
     def launch(self, operator: Callable[[], T]) -> Handle[T]:

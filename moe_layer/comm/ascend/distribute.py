@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import Rows
 from ...kernels.ascend.runtime import chip, torch_npu
+from ..exchange import Outgoing, Sums
 from ..transport import Handle
 from .communicator import Communicator
+from .route_exchange import RouteExchange
 from .route_plan import RoutePlan
-from .trip import RouteTrip
 
 _PER_TOKEN_INT8 = 2
 
@@ -40,6 +40,10 @@ def _filled(ids_TK: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Distribute:
+    """An `ExchangePlan`."""
+
+    schedule = "in_turn"
+    carries_own_routes = True
     plan: RoutePlan
     communicator: Communicator
     dtype: torch.dtype
@@ -55,15 +59,15 @@ class Distribute:
         ids = ids.contiguous()
         return Distribute(plan, communicator, dtype, _filled(ids).view(shape), ids.view(shape) >= 0)
 
-    def trip(self, direction: str, rows: Rows, *others: Tensor | None) -> RouteTrip:
-        return _Trip(self, direction, rows, *others)
+    def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> RouteExchange:
+        return _Exchange(self, direction, outgoing, sums)
 
 
-class _Trip(RouteTrip):
+class _Exchange(RouteExchange):
     def __init__(
-        self, exchange: Distribute, direction: str, rows: Rows, *others: Tensor | None
+        self, exchange: Distribute, direction: str, outgoing: Outgoing | None, sums: Sums
     ) -> None:
-        super().__init__(exchange.plan, direction, rows, *others)
+        super().__init__(exchange.plan, direction, outgoing, sums)
         self._exchange = exchange
 
     def _span(self, wave: int) -> slice:
@@ -86,7 +90,7 @@ class _Trip(RouteTrip):
             "comm_alg": "fullmesh" if chip() == "A2" else "",
         }
 
-    def send(self, wave: int) -> None:
+    def start_dispatch(self, wave: int) -> None:
         if wave >= self.waves:
             return
         communicator = self._exchange.communicator
@@ -127,8 +131,8 @@ class _Trip(RouteTrip):
             lambda: torch_npu().npu_moe_distribute_combine_v2(buffer, **arguments)
         )
 
-    def collect(self, leave: int = 0) -> None:
-        super().collect(leave)
+    def wait_combine(self, leave: int = 0) -> None:
+        super().wait_combine(leave)
         self._exchange.communicator.in_use = leave > 0
 
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None:

@@ -13,18 +13,23 @@ from ...kernels import Kernels, PackedWeights, Routes, Rows, Weights
 from ...kernels.ascend import grouped, permutation
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...kernels.ascend.runtime import torch_npu
+from ..exchange import Outgoing, Sums
 from ..transport import Handle
+from .route_exchange import RouteExchange
 from .route_plan import RoutePlan
-from .trip import RouteTrip
 
 
 @dataclass(frozen=True)
 class Fused:
+    """An `ExchangePlan`."""
+
+    schedule = "in_turn"
+    carries_own_routes = True
     plan: RoutePlan  # of one chunk
     group_name: str
 
-    def trip(self, direction: str, rows: Rows, *others: Tensor | None) -> RouteTrip:
-        return _Trip(self, direction, rows, *others)
+    def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> RouteExchange:
+        return _Exchange(self, direction, outgoing, sums)
 
 
 class _Kernels(SortedRowKernels):
@@ -46,12 +51,14 @@ class _Kernels(SortedRowKernels):
         self.leaving.append((rows_RD, weights_LND))
 
 
-class _Trip(RouteTrip):
-    def __init__(self, exchange: Fused, direction: str, rows: Rows, *others: Tensor | None) -> None:
-        super().__init__(exchange.plan, direction, rows, *others)
+class _Exchange(RouteExchange):
+    def __init__(
+        self, exchange: Fused, direction: str, outgoing: Outgoing | None, sums: Sums
+    ) -> None:
+        super().__init__(exchange.plan, direction, outgoing, sums)
         self._group_name = exchange.group_name
 
-    def kernels(self, first_weights: Weights) -> Kernels:
+    def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
         self._kernels = _Kernels(first_weights)
         return self._kernels
 
@@ -70,7 +77,7 @@ class _Trip(RouteTrip):
             "recv_counts": received.flatten().tolist(),
         }
 
-    def send(self, wave: int) -> None:
+    def start_dispatch(self, wave: int) -> None:
         """The operator needs the weights, and runs on the caller's stream: it waits its turn."""
 
     def _delivered(self, wave: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 
 from ...kernels.ascend.grouped import MAX_WIDTH
 from ...kernels.ascend.runtime import Chip
+from ..exchange import Shape
 
 BUFFER_VARIABLE = "HCCL_BUFFSIZE"
 MB = 1 << 20
@@ -16,18 +17,6 @@ MAX_CHUNK: dict[Chip, int] = {"A2": 256, "A3": 512, "950": 512}
 MIN_CHUNK = 16
 FUSED_MIN_BYTES = 2 * MB
 _DEFAULT_BUFFER_MB = 200
-
-
-class Shape(NamedTuple):
-    """What all ranks of a call have in common."""
-
-    ranks: int
-    local_experts: int
-    top_k: int
-    hidden_size: int
-    z_size: int
-    dtype: torch.dtype
-    int8: bool
 
 
 class _Limit(NamedTuple):

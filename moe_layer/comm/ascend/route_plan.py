@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Routes
-from ..transport import Handle, Transport, then
+from ..transport import GroupTransport, Handle, then
 
 
 @dataclass(frozen=True)
 class RoutePlan:
-    transport: Transport
+    transport: GroupTransport
     leaving: Routes  # this rank's, by rank, chunk, local expert and token
     sent: Tensor  # [W, chunks, L] counts, on the host
     received: Tensor
@@ -25,7 +25,7 @@ class RoutePlan:
 
     @staticmethod
     def agree(
-        transport: Transport, expert_ids: Tensor, local_experts: int, chunk: int, chunks: int
+        transport: GroupTransport, expert_ids: Tensor, local_experts: int, chunk: int, chunks: int
     ) -> "RoutePlan":
         """Blocks for the other ranks' counts."""
         ids, size = expert_ids.long(), transport.size

@@ -13,12 +13,15 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from torch import Tensor
 
 from ... import checks
+from ...autograd import stages
 from ...comm.header import sharing_faults
 from ...comm.transport import GroupTransport
 from ...engine.options import Options
+from ...engine.passes import ForwardPass
 from ...engine.weights import ExpertShard
-from ...functional.experts import run_experts
+from ...functional.experts import checked_inputs
 from ...kernels import Precision
+from ...torch_support import eager_only
 from . import gating, parameters, settings
 
 # The options of the layer that has this number. Megatron counts from 1 over all pipeline stages.
@@ -30,9 +33,19 @@ class Routing(NamedTuple):
     probs: Tensor
 
 
+class _Returning(NamedTuple):
+    """What Megatron passes from `routed_experts_compute` to `combine`, without looking at it."""
+
+    computed: Tensor  # the experts' edge
+    hidden_states: Tensor
+
+
+_combine = eager_only(stages.combine)
+
+
 class MegatronMoELayer(MoELayer):  # type: ignore[misc]
     """Overrides the stages and not `forward`, so that the router's arguments and recompute follow
-    the installed Megatron. All our work is in one stage, where its parts can overlap."""
+    the installed Megatron. Each of its three stages runs ours of the same name."""
 
     def __init__(
         self,
@@ -77,7 +90,7 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         return f"precision={self._options.precision}, strategy={self._options.strategy}"
 
     def shared_experts_compute(self, hidden_states: Tensor) -> None:
-        """Left until the answers travel."""
+        """Left to `combine`, where it covers the last transfer."""
 
     def preprocess(
         self, hidden_states: Tensor, probs_TE: Tensor, routing_map: Tensor, *_: Any, **__: Any
@@ -101,30 +114,32 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         sliced = (ranks * local + ids % local).where(ids >= 0, -1)
         return Routing(sliced.flatten(1), routing.probs.repeat_interleave(self._slices, dim=1))
 
-    def dispatch(self, hidden_states: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
-        return hidden_states, routing
-
-    def routed_experts_compute(
-        self, hidden_states: Tensor, routing: Routing
-    ) -> tuple[Tensor, None]:
+    @eager_only
+    def dispatch(self, hidden_states: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Gives the dispatch's edge, and passes the tokens on for the shared expert."""
         x, (ids, probs) = hidden_states.flatten(0, -2), routing
-        if self.config.moe_apply_probs_on_input:
-            x, probs = (x * probs[:, :1]).to(x.dtype), torch.ones_like(probs)
-        with sharing_faults(self._transport):
+        with sharing_faults(self._transport.following(x)):
+            if self.config.moe_apply_probs_on_input:
+                x, probs = (x * probs[:, :1]).to(x.dtype), torch.ones_like(probs)
             weights = parameters.read(self.experts)
-        shared = partial(self._shared_output, hidden_states) if self.use_shared_expert else None
-        buffers = partial(parameters.claim_main_grads, weights)
-        shard = ExpertShard(
-            weights, self._activation, self._options, self._transport, None, buffers
-        )
-        y = run_experts(shard, x, ids, probs, shared)
-        return y.view(hidden_states.shape), None
+            buffers = partial(parameters.claim_main_grads, weights)
+            options, activation = self._options, self._activation
+            shard = ExpertShard(weights, activation, options, self._transport, None, buffers)
+            x, probs = checked_inputs(shard, x, ids, probs)
+            forward = ForwardPass(shard, x, ids, probs)
+        return stages.dispatch(forward, x, probs), hidden_states
 
-    def _shared_output(self, hidden_states: Tensor) -> Tensor:
-        return super().shared_experts_compute(hidden_states).flatten(0, -2)
+    @eager_only
+    def routed_experts_compute(
+        self, dispatched: Tensor, hidden_states: Tensor
+    ) -> tuple[_Returning, None]:
+        return _Returning(stages.experts(dispatched), hidden_states), None
 
-    def combine(self, output: Tensor) -> Tensor:
-        return output
+    def combine(self, returning: _Returning) -> Tensor:
+        computed, hidden_states = returning
+        shared = super().shared_experts_compute(hidden_states) if self.use_shared_expert else None
+        y = _combine(computed).view(hidden_states.shape)
+        return y if shared is None else y + shared.to(y.dtype)
 
     def postprocess(self, output: Tensor, shared_expert_output: None) -> Tensor:
         return output

@@ -1,6 +1,5 @@
 """`ep_implementation="moe_layer"`: tokens reach their experts by our dispatch and combine."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from ...training.fsdp import divide_sum_by
 from .experts import accessor_of_experts, run
 from .unfused import through_rows
 
-_layers_built = itertools.count()
-
 
 class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
     """An expert's gradient is the sum over the group's tokens, which is what transformers expects:
@@ -27,9 +24,7 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self._experts: Any = experts
-        name = f"{type(experts).__name__} {next(_layers_built)}"
-        self._transport = GroupTransport(ep_mesh.get_group(), name)
-        self._past_pre_hooks = False
+        self._transport = GroupTransport.for_layer(ep_mesh.get_group(), type(experts).__name__)
         vars(experts)["_call_impl"] = self._call_with_hooks
         # If transformers goes on to apply FSDP, it sets a divide factor that torch misapplies.
         if any(p.dtype in (torch.float16, torch.float64) for p in experts.parameters()):
@@ -43,18 +38,11 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
     def _call_with_hooks(self, *arguments: Any, **options: Any) -> Any:
         """A pre-hook's error keeps this rank from the count exchange, where the others wait.
         A forward hook with `always_call` could tell them, but compiled code does not call it."""
-        self._past_pre_hooks = False
-        try:
+        with sharing_faults(self._transport):
             return type(self._experts)._call_impl(self._experts, *arguments, **options)
-        except Exception:
-            if self._past_pre_hooks:
-                raise
-            with sharing_faults(self._transport):
-                raise
 
     @eager_only
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        self._past_pre_hooks = True
         y = self._run(hidden_states, top_k_index, top_k_weights)
         if self.tp_mesh.size() == 1:
             return y

@@ -12,10 +12,10 @@ from transformers.integrations.moe import _default_apply_gate
 from ... import checks
 from ...autograd.grouped_matmul import GroupedMatmul, Product
 from ...autograd.permute import Permute, Unpermute
-from ...comm.header import exchange_fault, sharing_faults
+from ...comm.header import sharing_faults
 from ...engine.weights import ExpertWeights
 from ...functional import combine_v2, dispatch_v2
-from ...functional.combine import _confirm
+from ...functional.combine import failing_combine
 from ...kernels import Routes, Weights, select, shape_proxy, sum_dtype
 from ...sharding.discovery import ExpertsAccessor
 from ...torch_support import eager_only
@@ -77,7 +77,7 @@ def through_rows(
     with sharing_faults(transport):
         probs = probs.to(sum_dtype(x.dtype))
         local_ids = torch.arange(local_experts, device=x.device)
-    if transport.size == 1:
+    if transport.size == 1:  # where the wire's copies of every row would be for nothing
         checks.ids_in_range("top_k_index", expert_ids, local_experts)
         kernels, routes = select(backend, x.device, x.dtype), Routes.sort(expert_ids, local_experts)
         slots = routes.slots
@@ -94,11 +94,6 @@ def through_rows(
         name=transport.name,
     ).wait()
     assert got.probs is not None
-    try:
+    with failing_combine(got.plan):
         outputs = run_rows(got.rows, local_ids.repeat_interleave(got.tokens_per_expert))
-    except Exception as fault:
-        # The other ranks go on to the combine, which takes a fault as a TypeError or a ValueError.
-        told = ValueError(f"{type(fault).__name__}: {fault}")
-        _confirm(None, got.plan, exchange_fault(transport, told, "forward combine"))
-        raise
     return combine_v2((outputs * got.probs[:, None]).to(x.dtype), got.plan).wait()

@@ -8,7 +8,8 @@ from support.commands import PYTHON, ROOT, run
 from support.npu import wheel
 from support.oracle import Problem
 
-from moe_layer.comm.ascend import Shape, limits
+from moe_layer.comm.ascend import limits
+from moe_layer.comm.exchange import Shape
 
 LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 

@@ -1,4 +1,4 @@
-"""One pass over the wire with a row per route: what both of the vendor's exchanges share."""
+"""One direction of a call with a row per route: what both of the vendor's exchanges share."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...kernels import Int8Rows, Kernels, Rows, Weights
+from ...kernels import Int8Rows, Kernels, Weights
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...torch_support import span
+from ..exchange import Arrival, Outgoing, Sums
 from ..transport import Handle
 from .route_plan import RoutePlan
 
@@ -24,31 +25,23 @@ def _marks(values: Tensor) -> Tensor:
     return values[:, :_MARKS].float().nan_to_num()
 
 
-class RouteTrip(ABC):
-    """The `Legs` of a schedule, whose waves are the plan's chunks.
-
-    A wave's columns are the routes' weights, if `probs_TK` is given, and then the rows, with their
-    scales if they are int8. Its answers are rows for `row_sums` and then numbers for `route_sums`
-    [T, K], as far as those are given.
-    """
+class RouteExchange(ABC):
+    """An `Exchange` whose waves are the plan's chunks. Each row that arrives is one route, and so
+    is a token with a top_k of 1."""
 
     def __init__(
-        self,
-        plan: RoutePlan,
-        direction: str,
-        rows: Rows,
-        probs_TK: Tensor | None,
-        row_sums: Tensor | None,
-        route_sums: Tensor | None,
+        self, plan: RoutePlan, direction: str, outgoing: Outgoing | None, sums: Sums
     ) -> None:
+        assert outgoing is not None
+        rows, _, probs_TK = outgoing
         self.waves = len(plan.offsets)
-        self.sums = [sums for sums in (row_sums, route_sums) if sums is not None]
         self._plan, self._direction = plan, direction
-        self._row_sums, self._route_sums = row_sums, route_sums
+        self._row_sums, self._route_sums = sums
         self._weighted, self._int8 = probs_TK is not None, isinstance(rows, Int8Rows)
+        self._rotated = isinstance(rows, Int8Rows) and rows.rotated
         self._values = rows.values if isinstance(rows, Int8Rows) else rows
         self._returning: deque[tuple[int, Handle[Tensor]]] = deque()
-        self._route_answers: list[Tensor] = []
+        self._route_results: list[Tensor] = []
         self._numbers_returning: Handle[Tensor] | None = None
 
         tokens = plan.leaving.tokens
@@ -57,12 +50,11 @@ class RouteTrip(ABC):
         numbers += [_marks(self._values)[tokens]]
         self._numbers = plan.send(torch.cat(numbers, dim=1), f"{direction} dispatch")
 
-    def kernels(self, first_weights: Weights) -> Kernels:
-        """Those for the delivered rows, which will meet `first_weights` [L, N, H] first."""
+    def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
         return SortedRowKernels()
 
     @abstractmethod
-    def send(self, wave: int) -> None: ...
+    def start_dispatch(self, wave: int) -> None: ...
 
     @abstractmethod
     def _delivered(self, wave: int) -> Tensor:
@@ -75,7 +67,7 @@ class RouteTrip(ABC):
     @abstractmethod
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None: ...
 
-    def receive(self, wave: int) -> list[Tensor]:
+    def wait_dispatch(self, wave: int) -> Arrival:
         with span(f"{self._direction} dispatch: wait"):
             numbers = self._numbers.wait()[wave]
             rows = self._delivered(wave)
@@ -88,19 +80,27 @@ class RouteTrip(ABC):
             f"{self._plan.transport.name}: torch_npu delivered rows in an unexpected order; "
             'use strategy="alltoall"',
         )
-        return [*[probs] * self._weighted, rows, *[scales.contiguous()] * self._int8]
+        operand = Int8Rows(rows, scales[:, 0].contiguous(), self._rotated) if self._int8 else rows
+        return (
+            Arrival(operand, probs, self._plan.routes(wave)) if self._weighted else Arrival(operand)
+        )
 
-    def reply(self, wave: int, answers: Sequence[Tensor]) -> None:
+    def result_shapes(self, wave: int) -> list[tuple[int, int]]:
+        height = self._plan.heights[wave]
+        shapes = [] if self._row_sums is None else [(height, self._row_sums.shape[1])]
+        return shapes if self._route_sums is None else [*shapes, (height, 1)]
+
+    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
         with span(f"{self._direction} combine: start"):
-            rows = None if self._row_sums is None else answers[0]
+            rows = None if self._row_sums is None else results[0]
             self._returning.append((wave, self._send_back(wave, rows)))
         if self._route_sums is not None:
-            self._route_answers.append(answers[-1])
+            self._route_results.append(results[-1])
             if wave == self.waves - 1:
                 phase = f"{self._direction} combine"
-                self._numbers_returning = self._plan.send_back(self._route_answers, phase)
+                self._numbers_returning = self._plan.send_back(self._route_results, phase)
 
-    def collect(self, leave: int = 0) -> None:
+    def wait_combine(self, leave: int = 0) -> None:
         while len(self._returning) > leave:
             wave, handle = self._returning.popleft()
             with span(f"{self._direction} combine: wait"):

@@ -1,0 +1,197 @@
+"""Our own Exchange: one all-to-all for each wave's dispatch, and one for its combine.
+
+A token's fields lie side by side in one row of bytes. It is dispatched once to each rank that holds
+any of its experts. The combine has two forms:
+
+- *Deduplicated*: that rank sums the token's routes, and returns one row.
+- *Per route*: it returns a row for each route, by copy and then by k. That takes more bytes, but
+  the token's rank can then sum them in k order, which no group size changes.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import Int8Rows, Kernels, Rows, Weights
+from ..torch_support import span
+from .counts import Call, Counts, Wave, sort_counted
+from .exchange import Arrival, Outgoing, Sums
+from .transport import Handle
+
+_ALIGNMENT = 8
+
+
+class Field(NamedTuple):
+    """Some columns of a row on the wire."""
+
+    dtype: torch.dtype
+    width: int
+
+    @property
+    def padded_bytes(self) -> int:
+        return -(-self.width * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def row_fields(dtype: torch.dtype, width: int, int8: bool) -> list[Field]:
+    """Of a token or a gradient: its values, and their scale if they are int8."""
+    return [Field(torch.int8, width), Field(torch.float32, 1)] if int8 else [Field(dtype, width)]
+
+
+def row_bytes(fields: Sequence[Field]) -> int:
+    return sum(field.padded_bytes for field in fields)
+
+
+def _columns_of(rows: Rows) -> list[Tensor]:
+    return [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
+
+
+def _pack(columns: Sequence[Tensor], fields: Sequence[Field]) -> Tensor:
+    """[rows, bytes] from matrices of equal height, each converted to its field's dtype."""
+    rows = columns[0].new_empty(len(columns[0]), row_bytes(fields), dtype=torch.uint8)
+    for place, column in zip(_unpack(rows, fields), columns, strict=True):
+        place.copy_(column)
+    return rows
+
+
+def _unpack(rows: Tensor, fields: Sequence[Field]) -> list[Tensor]:
+    """A view of each field."""
+    columns, start = [], 0
+    for field in fields:
+        columns.append(rows.view(field.dtype).narrow(1, start // field.dtype.itemsize, field.width))
+        start += field.padded_bytes
+    return columns
+
+
+def per_route(kernels: Kernels, counts: Counts, wave: Wave) -> Wave:
+    """The wave that has a row for each route of another."""
+    sent, received = wave.routes_sent, wave.routes_received
+    routes = sort_counted(kernels, counts.ranks_TK[wave.tokens], len(sent), sum(sent))
+    return Wave(wave.tokens, routes, sent, received, sent, received)
+
+
+@dataclass(frozen=True)
+class AllToAllPlan:
+    """An `ExchangePlan`. Backward's combine, like every dispatch, is over `waves`."""
+
+    call: Call
+    kernels: Kernels
+    dtype: torch.dtype  # in which results return
+    local_experts: int
+    waves: Sequence[Wave]
+    schedule: str = "alltoall"
+    carries_own_routes: bool = True
+    forward_combines: Sequence[Wave] | None = None  # if they are per route
+    int8_combine: bool = False  # whether forward's results are rounded on their way back
+    rotate: bool = True  # before they are
+
+    @staticmethod
+    def of(
+        counts: Counts,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        local_experts: int,
+        strategy: str,
+        waves: int,
+        max_rows: int | None,
+        in_k_order: bool,
+    ) -> "AllToAllPlan":
+        """A sum `in_k_order` needs all of a token's rows at once, so no route may stay outside the
+        waves. Otherwise those that need no transfer are left to cover the ones that do."""
+        carries_own = in_k_order or strategy == "alltoall"
+        cut = counts.waves(kernels, waves, max_rows, in_k_order, remote_only=not carries_own)
+        combines = [per_route(kernels, counts, wave) for wave in cut] if in_k_order else None
+        return AllToAllPlan(
+            counts.call, kernels, dtype, local_experts, cut, strategy, carries_own, combines
+        )
+
+    def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> "AllToAllExchange":
+        return AllToAllExchange(self, direction, outgoing, sums)
+
+
+class AllToAllExchange:
+    """An `Exchange`. It has copied what it sends by the time that a start returns."""
+
+    def __init__(
+        self, plan: AllToAllPlan, direction: str, outgoing: Outgoing | None, sums: Sums
+    ) -> None:
+        self.waves = len(plan.waves)
+        self._plan, self._direction, self._outgoing = plan, direction, outgoing
+        self._combines = (direction == "forward" and plan.forward_combines) or plan.waves
+        self._int8_combine = direction == "forward" and plan.int8_combine
+        self._sums = [each for each in sums if each is not None]
+        self._result_fields = []
+        if sums.rows is not None:
+            self._result_fields += row_fields(plan.dtype, sums.rows.shape[1], self._int8_combine)
+        if sums.probs is not None:
+            self._result_fields.append(Field(sums.probs.dtype, sums.probs.shape[1]))
+        self._arriving: dict[int, tuple[list[Field], Handle[Tensor]]] = {}
+        self._returning: deque[tuple[Wave, Handle[Tensor]]] = deque()
+
+    def _transfer(
+        self, rows: Tensor, sent: list[int], received: list[int], leg: str
+    ) -> Handle[Tensor]:
+        call = self._plan.call
+        return call.transport.all_to_all(
+            rows, sent, received, f"{self._direction} {leg}", call.number
+        )
+
+    def start_dispatch(self, wave: int) -> None:
+        if wave >= self.waves or self._outgoing is None:
+            return
+        (rows, ids, probs), cut = self._outgoing, self._plan.waves[wave]
+        columns = [column for column in (ids, probs) if column is not None] + _columns_of(rows)
+        fields = [Field(torch.int32 if c is ids else c.dtype, c.shape[1]) for c in columns]
+        packed = _pack([column[cut.tokens] for column in columns], fields)
+        if cut.copies is not None:
+            packed = packed.index_select(0, cut.copies.tokens)
+        handle = self._transfer(packed, cut.send_counts, cut.receive_counts, "dispatch")
+        self._arriving[wave] = fields, handle
+
+    def wait_dispatch(self, wave: int) -> Arrival:
+        assert self._outgoing is not None
+        plan, (fields, handle), own = self._plan, self._arriving.pop(wave), self._outgoing
+        columns, routes = _unpack(handle.wait(), fields), None
+        if own.expert_ids is not None:
+            local_ids = columns.pop(0) - plan.call.transport.rank * plan.local_experts
+            count = sum(plan.waves[wave].routes_received)
+            routes = sort_counted(plan.kernels, local_ids, plan.local_experts, count)
+        probs = None if own.probs is None else columns.pop(0)
+        if isinstance(own.rows, Int8Rows):
+            return Arrival(Int8Rows(columns[0], columns[1][:, 0], own.rows.rotated), probs, routes)
+        return Arrival(columns[0], probs, routes)
+
+    def result_shapes(self, wave: int) -> list[tuple[int, int]]:
+        height = sum(self._combines[wave].receive_counts)
+        return [(height, sums.shape[1]) for sums in self._sums]
+
+    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+        if not self._sums:
+            return
+        if self._int8_combine:
+            results = _columns_of(self._plan.kernels.quantize(results[0], self._plan.rotate))
+        cut, rows = self._combines[wave], _pack(results, self._result_fields)
+        handle = self._transfer(rows, cut.receive_counts, cut.send_counts, "combine")
+        self._returning.append((cut, handle))
+
+    def wait_combine(self, leave: int = 0) -> None:
+        plan = self._plan
+        while len(self._returning) > leave:
+            cut, handle = self._returning.popleft()
+            results = _unpack(handle.wait(), self._result_fields)
+            with span(f"{self._direction} sum of results"):
+                if self._int8_combine:
+                    rounded = Int8Rows(results[0], results[1][:, 0], plan.rotate)
+                    results = [plan.kernels.dequantize(rounded, plan.dtype)]
+                slots = None if cut.copies is None else cut.copies.slots
+                for rows, sums in zip(results, self._sums, strict=True):
+                    if slots is None:
+                        sums.copy_(rows)
+                    else:
+                        plan.kernels.sum_rows(rows, slots, None, sums[cut.tokens])
+
+    def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
+        return usual

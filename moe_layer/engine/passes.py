@@ -1,0 +1,329 @@
+"""One direction of one call, in three steps: start the dispatch, run the experts, wait for combine.
+
+The autograd stages make those steps, and so does the compiled operator. On a lone rank there is no
+exchange, and only the second step has work to do.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..comm.counts import Call, GradNeeds
+from ..comm.exchange import Arrival, Exchange, ExchangePlan, Outgoing, Sums
+from ..comm.header import exchange_status, owing_transfers, sharing_faults
+from ..comm.schedules import SCHEDULES
+from ..comm.transport import Handle
+from ..kernels import Rows, Weights, sum_dtype
+from ..kernels.flops import counted
+from . import cost
+from .arithmetic import (
+    Batch,
+    ComputeConfig,
+    ExpertsBackward,
+    ExpertsForward,
+    WeightGradients,
+    rows_in,
+    without_autocast,
+)
+from .plan import CallPlan, plan_call
+from .weights import ExpertShard, ExpertWeights, GradientBuffers
+
+
+class Transfer:
+    """The transfers of one direction, and the sums that they end in.
+
+    `dispatch_v2` and `combine_v2` use it as it is, with their caller's experts in between.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        plan: ExchangePlan | None,
+        direction: str,
+        outgoing: Outgoing | None,
+        sums: Sums,
+        dtype: torch.dtype,
+    ) -> None:
+        self.call, self.sums, self._dtype = call, sums, dtype
+        self._step = f"call {call.number}'s {direction}"
+        self.exchange: Exchange | None = None
+        if plan is not None:
+            with owing_transfers(call.transport):
+                self.exchange = plan.open(direction, outgoing, sums)
+
+    def start_dispatch(self) -> None:
+        if self.exchange is not None:
+            with owing_transfers(self.call.transport):
+                self.exchange.start_dispatch(0)
+
+    def wait_combine(self) -> Sums:
+        """The finished sums, with their rows in the tokens' dtype."""
+        if self.exchange is not None:
+            self.exchange.wait_combine()
+        rows, probs = self.sums
+        return Sums(None if rows is None else rows.to(self._dtype), probs)
+
+
+@contextmanager
+def opening_backward(call: Call, leg: str) -> Iterator[None]:
+    """For the code before a backward pass's first transfer, which is its `leg`. At the block's end,
+    all ranks are known to be in this call's backward, and to have got that far."""
+    step, phase = f"call {call.number}'s backward {leg}", f"backward {leg}"
+    with sharing_faults(call.transport, step, phase):
+        yield
+        if call.transport.size > 1:
+            exchange_status(call.transport, step, phase).wait()
+
+
+def gradient_sums(
+    like: Tensor, tokens: int, top_k: int, needs: GradNeeds, wide: torch.dtype
+) -> Sums:
+    """Zeros for dx and dprobs, as far as any rank needs them. `like` is as wide as a token."""
+    dx = like.new_zeros(tokens, like.shape[1], dtype=wide) if GradNeeds.ROWS in needs else None
+    dprobs = like.new_zeros(tokens, top_k, dtype=wide) if GradNeeds.PROBS in needs else None
+    return Sums(dx, dprobs)
+
+
+class _Pass(Transfer):
+    """A transfer with our experts inside. A subclass is the `ExpertWork` of its schedule.
+
+    If the experts fail on one rank, say for lack of memory, that rank still makes every transfer
+    that the others count on. A last header tells them, and all raise.
+    """
+
+    def __init__(self, plan: CallPlan, direction: str, outgoing: Outgoing, sums: Sums) -> None:
+        super().__init__(plan.call, plan.exchange, direction, outgoing, sums, plan.config.dtype)
+        self.plan, self.outgoing, self._phase = plan, outgoing, f"{direction} combine"
+        self._fault: Exception | None = None
+        self._status: Handle[None] | None = None
+
+    def _config_for(self, first_weights: Weights) -> ComputeConfig:
+        kernels = self.plan.config.kernels
+        if self.exchange is not None:
+            kernels = self.exchange.kernels(kernels, first_weights)
+        return self.plan.config._replace(kernels=counted(kernels))
+
+    @contextmanager
+    def _deferring_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            traceback.clear_frames(fault.__traceback__)  # whose tensors may fill the memory
+            self._fault = self._fault or fault
+
+    def _outcome(self, wave: int, results: list[Tensor] | None) -> list[Tensor]:
+        """What a wave's combine sends: its results, or NaN if there are none."""
+        assert self.exchange is not None
+        if wave == self.exchange.waves - 1:
+            step = f"the end of {self._step}"
+            self._status = exchange_status(self.call.transport, step, self._phase, self._fault)
+        if results is not None:
+            return results
+        sums = (each for each in self.sums if each is not None)
+        shapes = zip(sums, self.exchange.result_shapes(wave), strict=True)
+        return [each.new_full((), torch.nan).expand(shape) for each, shape in shapes]
+
+    def _raise_deferred_fault(self) -> None:
+        if (fault := self._fault) is not None:
+            self._fault = None
+            with suppress(Exception):  # the last header, which tells of this very fault
+                self.wait_combine()
+            raise fault
+
+    def wait_combine(self) -> Sums:
+        if self._status is not None and self.exchange is not None:
+            self.exchange.wait_combine()
+            self._status.wait()
+        return super().wait_combine()
+
+
+class SavedBatches(NamedTuple):
+    """What backward needs of forward's tokens."""
+
+    own: list[tuple[slice, Batch]]  # each with the run of this rank's tokens that it is of
+    received: list[Batch]  # one for each wave
+
+    def flatten(self) -> tuple[list[Tensor | None], "BatchLayout"]:
+        batches = [*(batch for _, batch in self.own), *self.received]
+        tables = [(batch.routes.num_tokens, batch.routes.top_k) for batch in batches]
+        tensors = [tensor for batch in batches for tensor in batch.flatten()]
+        return tensors, BatchLayout([tokens for tokens, _ in self.own], tables)
+
+
+class BatchLayout(NamedTuple):
+    """All of `SavedBatches` but its tensors."""
+
+    own_tokens: list[slice]
+    tables: list[tuple[int, int]]
+
+    def unflatten(self, tensors: Iterator[Tensor], rotated: bool) -> SavedBatches:
+        batches = [Batch.unflatten(tensors, table, rotated) for table in self.tables]
+        own = list(zip(self.own_tokens, batches, strict=False))
+        return SavedBatches(own, batches[len(own) :])
+
+
+class ForwardPass(_Pass):
+    """Making one is the count exchange. The tensors have been checked."""
+
+    def __init__(self, shard: ExpertShard, x: Tensor, expert_ids: Tensor, probs: Tensor) -> None:
+        kernels = shard.options.kernels(x.device, x.dtype)
+        config = ComputeConfig(kernels, x.dtype, shard.activation, shard.options)
+        self.weights = shard.weights.without_stale_packs(kernels.description)
+        self.top_k = expert_ids.shape[1]
+        self.trained, self.gradient_buffers = self.weights.trained, shard.gradient_buffers
+        needs = GradNeeds.of(x, probs, weights=bool(self.trained))
+        # The largest buffer comes first: a rank that has no room for it can still tell the others.
+        self._y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+        plan = plan_call(shard._replace(weights=self.weights), config, expert_ids, needs)
+        with without_autocast(x), owing_transfers(shard.transport):
+            outgoing = Outgoing(config.forward_operand(x.detach()), expert_ids, probs.detach())
+            super().__init__(plan, "forward", outgoing, Sums(self._y))
+        self._saved = SavedBatches([], [])
+
+    def run_experts(self, saves: bool) -> SavedBatches:
+        """Leaves the last combine in flight. `saves` says whether a backward pass will follow."""
+        config = self._config_for(self.weights.gate_up)
+        self._experts = experts = ExpertsForward(config, self.weights, saves)
+        with without_autocast(self._y):
+            if self.plan.exchange is None or self.exchange is None:
+                self._sort_own_routes()
+                if len(self._saved.own) > 1:
+                    experts.pack()
+                for tokens, batch in self._saved.own:
+                    experts.add(batch, self._y[tokens])
+            else:
+                with owing_transfers(self.call.transport):
+                    SCHEDULES[self.plan.exchange.schedule](self.exchange, self)
+                self._raise_deferred_fault()
+        (own, received), self._saved = self._saved, SavedBatches([], [])
+        del self._experts
+        if config.options.recompute or {"gate_up", "gate_up_a", "gate_up_b"} & {*self.trained}:
+            return SavedBatches(own, received)
+        own = [(tokens, batch._replace(x=None)) for tokens, batch in own]
+        return SavedBatches(own, [batch._replace(x=None) for batch in received])
+
+    def _sort_own_routes(self) -> None:
+        x, expert_ids, probs = self.outgoing
+        assert expert_ids is not None
+        assert probs is not None
+        for tokens, routes in self.plan.own_batches(expert_ids):
+            batch = self._experts.batch(rows_in(x, tokens), probs[tokens], routes)
+            self._saved.own.append((tokens, batch))
+
+    def _run_own_routes(self, early: bool) -> None:
+        for _, batch in self._saved.own:
+            cut = int(len(batch.routes) * cost.EARLY_SHARE)
+            rows = range(cut) if early else range(cut, len(batch.routes))
+            self._experts.add(batch, self._y, rows)
+
+    def overlap_dispatch(self) -> None:
+        with self._deferring_faults():
+            self._experts.pack()
+            self._sort_own_routes()
+            self._run_own_routes(early=True)
+
+    def compute(self, wave: int, arrival: Arrival) -> Sequence[Tensor]:
+        assert self.exchange is not None
+        assert arrival.probs is not None
+        assert arrival.routes is not None
+        results, config = None, self.plan.config
+        if self._fault is None:
+            with self._deferring_faults():
+                batch = self._experts.batch(arrival.rows, arrival.probs, arrival.routes)
+                (shape,) = self.exchange.result_shapes(wave)
+                if config.options.batch_invariant:
+                    self._experts.put(
+                        batch, outputs := self._y.new_empty(shape, dtype=config.dtype)
+                    )
+                else:
+                    self._experts.add(batch, outputs := self._y.new_zeros(shape))
+                if self.call.needs:
+                    self._saved.received.append(batch)
+                results = [outputs]
+        return self._outcome(wave, results)
+
+    def overlap_combine(self) -> None:
+        if self._fault is None:
+            with self._deferring_faults():
+                self._run_own_routes(early=False)
+
+
+class BackwardPass(_Pass):
+    """The dgrad of a call. Its wgrad waits in `weight_gradients`, to cover the last combine."""
+
+    def __init__(self, plan: CallPlan, dy: Tensor, top_k: int) -> None:
+        with without_autocast(dy):
+            with opening_backward(plan.call, "dispatch"):
+                sums = gradient_sums(dy, len(dy), top_k, plan.call.needs, sum_dtype(dy.dtype))
+                rows = plan.config.dgrad_operand(dy)
+            super().__init__(plan, "backward", Outgoing(rows), sums)
+        self._like = dy.new_empty(0)
+        self.has_run = False
+        self.weight_gradients: WeightGradients | None = None
+
+    def run_experts(
+        self,
+        load: Callable[[], tuple[ExpertWeights, SavedBatches]],
+        trained: Sequence[str],
+        buffers: GradientBuffers | None = None,
+        may_flush: bool = True,
+    ) -> None:
+        """`load` gives what forward saved, and `trained` names the weights whose wgrad is wanted.
+        Unless `may_flush`, none of that is computed here, however much memory its operands take."""
+        self.has_run = True
+        with self._deferring_faults():
+            weights, self._saved = load()
+            config = self._config_for(weights.down.mT)
+            max_bytes = self.plan.max_deferred_bytes if may_flush else None
+            self.weight_gradients = WeightGradients(config, weights, trained, buffers, max_bytes)
+            self._experts = ExpertsBackward(config, weights, self.weight_gradients)
+        with without_autocast(self._like):
+            if self.plan.exchange is not None and self.exchange is not None:
+                with owing_transfers(self.call.transport):
+                    SCHEDULES[self.plan.exchange.schedule](self.exchange, self)
+            elif self._fault is None:
+                self._run_own_routes()
+        self._raise_deferred_fault()
+        del self._saved, self._experts
+
+    def _run_own_routes(self) -> None:
+        dy: Rows = self.outgoing.rows
+        for tokens, batch in self._saved.own:
+            sums = (None if each is None else each[tokens] for each in self.sums)
+            self._experts.add(batch, rows_in(dy, tokens), *sums)
+
+    def overlap_dispatch(self) -> None:
+        if self._fault is None:
+            with self._deferring_faults():
+                self._experts.pack(wants_dx=self.sums.rows is not None)
+                self._run_own_routes()
+
+    def compute(self, wave: int, arrival: Arrival) -> Sequence[Tensor]:
+        assert self.exchange is not None
+        results = None
+        if self._fault is None:
+            with self._deferring_faults():
+                shapes = iter(self.exchange.result_shapes(wave))
+                sums = [
+                    None if each is None else each.new_zeros(next(shapes)) for each in self.sums
+                ]
+                self._experts.add(self._saved.received[wave], arrival.rows, *sums)
+                results = [each for each in sums if each is not None]
+        return self._outcome(wave, results)
+
+    def overlap_combine(self) -> None:
+        """The wgrad does, as a stage of its own."""
+
+    def finish_weight_gradients(self) -> list[Tensor | None]:
+        gradients, self.weight_gradients = self.weight_gradients, None
+        if gradients is None:
+            raise RuntimeError(
+                f"{self.call.transport.name}: this backward pass has given its weight gradients "
+                "already; start again from the layer's output"
+            )
+        with without_autocast(self._like):
+            return gradients.finish()
