@@ -25,11 +25,11 @@ class LoadStatistics:
 
 
 class MoELayer(nn.Module):
-    """Routes each token to `top_k` experts, which the ranks of `group` share out between them.
+    """Routes each token to `top_k` experts, which are sharded over the ranks of `group`.
 
     All ranks of the group build the layer together, call it together and run backward together.
     `group=None` is this process alone. `name` begins the messages of errors that involve other
-    ranks; by default layers are numbered as they are built.
+    ranks; by default layers are numbered within their group as they are built.
     """
 
     def __init__(
@@ -67,8 +67,8 @@ class MoELayer(nn.Module):
 
             # Dispatch, both matmuls and combine. The local terms overlap the combine.
             routed_ids = expert_counts(self.config).routed_ids(expert_ids)
-            meanwhile = self._local_terms(x_TH, mask_T, expert_ids, probs)
-            y_TH = self.experts(x_TH, routed_ids, probs, meanwhile)
+            local_terms = self._local_terms(x_TH, mask_T, expert_ids, probs)
+            y_TH = self.experts(x_TH, routed_ids, probs, local_terms)
 
         # No view, as with a linear layer: FSDP's hook would not survive a write to one.
         return torch.ops.aten._unsafe_view(y_TH, x.shape)

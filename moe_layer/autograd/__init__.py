@@ -1,1 +1,1 @@
-"""Every torch.autograd.Function, written once for all back ends. Internal."""
+"""The autograd Functions and the torch.library operators, written once for all back ends."""

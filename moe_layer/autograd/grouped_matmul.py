@@ -53,7 +53,7 @@ class Product(NamedTuple):
         return self.multiply(operand, weights.mT, offsets, dtype)
 
     def weight_gradient(self, dy: Tensor, operand: Rows, offsets: Tensor, like: Tensor) -> Tensor:
-        """Laid out like the weights, so that autograd need not copy it."""
+        """The wgrad, laid out like the weights, so that autograd need not copy it."""
         if isinstance(operand, Int8Rows):
             operand = self.kernels.dequantize(operand, dy.dtype)
         if like.mT.is_contiguous() and not like.is_contiguous():

@@ -29,7 +29,8 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(function: Function) -> Function:
-    """Makes such a function of one that only computes the values."""
+    """A decorator. The result has the values that `function` computes, and hands its gradient
+    straight to the first argument, the usual form of the same quantity."""
 
     @wraps(function)
     def values(usual: Tensor, *inputs: Any) -> Tensor:
@@ -49,7 +50,7 @@ def straight_through(function: Function) -> Function:
 
 @straight_through
 def logits(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, backend: str) -> Tensor:
-    """`usual` is the back end's product. The native kernels sum a single group in a fixed order."""
+    """A router's logits. Those of a back end that sums in a fixed order stay as they are."""
     name: Any = backend
     is_native = select(name, x_TH.device, x_TH.dtype).description.startswith("cpu")
     return usual if is_native else invariant.linear(x_TH, weight_EH)
@@ -63,7 +64,7 @@ def linear(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None
 
 @straight_through
 def scores(usual: Tensor, logits_TE: Tensor, score: str, as_shares: bool) -> Tensor:
-    """A router's. `as_shares` divides them by their row's sum."""
+    """A router's softmax or sigmoid scores. `as_shares` divides them by their row's sum."""
     if score == "softmax":
         return invariant.softmax(logits_TE)
     return invariant.sigmoid_shares(logits_TE) if as_shares else invariant.sigmoid(logits_TE)
@@ -71,5 +72,5 @@ def scores(usual: Tensor, logits_TE: Tensor, score: str, as_shares: bool) -> Ten
 
 @straight_through
 def cast(usual: Tensor, wide: Tensor) -> Tensor:
-    """Inductor would skip the rounding, if it fused the cast with what follows."""
+    """`wide`, rounded to `usual`'s dtype. Inductor would skip that, if it fused a plain cast."""
     return wide

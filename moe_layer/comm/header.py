@@ -19,7 +19,7 @@ from torch import Tensor
 from ..torch_support import eager_only
 from .transport import GroupTransport, Handle, then
 
-NUMBERS = 88  # that a header has room for
+_NUMBERS = 88  # that a header has room for
 _TEXT_BYTES = 1024
 # A header opens with a status and two checksums, of the step and of the settings. The status is 0,
 # or one more than the position of the sender's kind of error.
@@ -124,12 +124,11 @@ def _encode(
     message = f"{step} of {named}\n".encode(errors="replace") + details
     words = array("q", message[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
     opening = status, zlib.crc32(f"{step} {identity}".encode(errors="replace")), zlib.crc32(details)
-    row = on_host(array("q", [*opening, *[0] * NUMBERS]) + words)
-    device = transport.header_device if transport.size > 1 else torch.device("cpu")
-    headers = row.to(device, non_blocking=True).repeat(transport.size, 1)
-    if numbers_WN is not None and transport.has_headers_on_host:
-        numbers_WN = numbers_WN.cpu()
+    row = array("q", [*opening, *[0] * _NUMBERS]) + words
+    headers = on_host(row * transport.size).view(transport.size, -1)
+    headers = headers.to(transport.header_device, non_blocking=True)
     if numbers_WN is not None:
+        numbers_WN = numbers_WN.cpu() if transport.has_headers_on_host else numbers_WN
         headers[:, _OPENING : _OPENING + numbers_WN.shape[1]].copy_(numbers_WN, non_blocking=True)
     return headers
 
@@ -173,6 +172,6 @@ def _first_unlike(checksums: Sequence[int]) -> int:
 
 def _text(header: Tensor) -> tuple[str, str]:
     """The sender's step, and its settings or its error."""
-    padded = array("q", header[_OPENING + NUMBERS :].tolist()).tobytes()
+    padded = array("q", header[_OPENING + _NUMBERS :].tolist()).tobytes()
     step, _, details = padded.rstrip(b"\0").decode(errors="ignore").partition("\n")
     return step, details

@@ -26,7 +26,7 @@ _votes = itertools.count()
 
 @dataclass(frozen=True)
 class World:
-    """This process's place. Neighbouring ranks share out the experts, since they are the likeliest
+    """This process's place. The experts are sharded over neighbouring ranks, the likeliest
     to share a fast link; ranks that hold the same experts form a replica group."""
 
     rank: int
@@ -46,8 +46,8 @@ def init(
 ) -> World:
     """Joins the processes started by torchrun, mpiexec or srun, or runs alone.
 
-    `ep` ranks (default: all) share out one set of experts. `device` is a type such as "cpu" or
-    "cuda" (default: the accelerator, if there is one). No rank waits for another for longer than
+    One set of experts is sharded over `ep` ranks (default: all). `device` is a type such as "cpu"
+    or "cuda" (default: the accelerator, if there is one). No rank waits for another for longer than
     `timeout`. A default group that already exists is kept, and so is the device chosen for it.
     """
     launch = _Launch(None, {}) if dist.is_initialized() else _detect_launch(timeout)

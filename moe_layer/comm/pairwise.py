@@ -5,8 +5,10 @@ two ranks says so behind its rows, so the two directions take turns and a slow l
 the time. Here every receive is posted before any send.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
@@ -34,7 +36,17 @@ def start(
     messages = [group.recv([incoming[p]], p, tag) for p in peers if incoming[p].numel()]
     messages += [group.send([outgoing[p]], p, tag) for p in peers if outgoing[p].numel()]
     incoming[rank].copy_(outgoing[rank])
-    return _waiters.submit(_wait_for_all, messages).result
+    if call:
+        return _waiters.submit(_wait_for_all, messages).result
+    # A header takes less time than waking a thread, so one steps in only if it is never waited for.
+    wait = partial(_wait_for_all, messages)
+    weakref.finalize(wait, _hand_over, messages).atexit = False
+    return wait
+
+
+def _hand_over(messages: list["dist.Work"]) -> None:
+    if messages:
+        _waiters.submit(_wait_for_all, messages)
 
 
 def _wait_for_all(messages: list["dist.Work"]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -65,6 +66,12 @@ def published_expert_group() -> list[int]:
     if not dist.is_initialized() or not job_store().check([_EXPERT_GROUP_KEY]):
         return []
     return list(map(int, job_store().get(_EXPERT_GROUP_KEY).split()))
+
+
+@cache
+def _parse_libraries(config: str) -> dict[str, str]:
+    pairs = (pair.partition(":") for pair in config.split(","))
+    return {device_type: library for device_type, _, library in pairs}
 
 
 def _start_collective(
@@ -172,8 +179,7 @@ class GroupTransport:
 
     def _libraries(self) -> dict[str, str]:
         """The group's collective library for each type of device."""
-        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
-        return {device_type: library for device_type, _, library in pairs}
+        return _parse_libraries(dist.get_backend_config(self.group))
 
     def all_to_all(
         self,

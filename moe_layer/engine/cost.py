@@ -1,6 +1,6 @@
 """The cost model: a simulation of the real schedules, with one link and a few rates.
 
-It reads nothing but its arguments and the table below, so all ranks get the same answers.
+It reads nothing but its arguments and the table below, so all ranks choose alike.
 """
 
 import logging
