@@ -52,8 +52,9 @@ def straight_through(function: Function) -> Function:
 def logits(usual: Tensor, x_TH: Tensor, weight_EH: Tensor, backend: str) -> Tensor:
     """A router's logits. Those of a back end that sums in a fixed order stay as they are."""
     name: Any = backend
-    is_native = select(name, x_TH.device, x_TH.dtype).description.startswith("cpu")
-    return usual if is_native else invariant.linear(x_TH, weight_EH)
+    if select(name, x_TH.device, x_TH.dtype).has_fixed_order:
+        return usual
+    return invariant.linear(x_TH, weight_EH)
 
 
 @straight_through

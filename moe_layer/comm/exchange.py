@@ -117,7 +117,7 @@ def vendor_offer(
     has_plain_weights: bool,
 ) -> VendorOffer | None:
     """The weights are plain without a pack, an adapter or an output bias."""
-    if (name := kernels.description.partition(" ")[0]) not in _BACK_ENDS_WITH_EXCHANGES:
+    if kernels.name not in _BACK_ENDS_WITH_EXCHANGES:
         return None
-    package = importlib.import_module(f"{__package__}.{name}")
+    package = importlib.import_module(f"{__package__}.{kernels.name}")
     return package.offer_for(transport, strategy, shape, expert_ids, has_plain_weights)

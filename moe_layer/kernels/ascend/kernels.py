@@ -5,6 +5,7 @@ fp32 weights, int8 products and sums of rows are kept in fp32, at some cost in s
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ from ..routes import Routes
 from . import grouped, permutation, quantization, runtime
 
 _SWIGLU = Activation.named("swiglu")
-_REFERENCE = ReferenceKernels()  # for shapes beyond the grouped operators' limits
+_REFERENCE = ReferenceKernels()
 
 
 def _activated(activation: Activation, z: Tensor) -> Tensor:
@@ -78,8 +79,6 @@ class AscendKernels(Kernels):
         self.description = f"ascend ({runtime.chip()})"
 
     def invariant_form(self) -> Kernels:
-        from .invariant import InvariantKernels
-
         return InvariantKernels()
 
     def int8_backward_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -210,3 +209,52 @@ class SortedRowKernels(AscendKernels):
 
 def kernels_for(device: torch.device) -> AscendKernels:
     return AscendKernels()
+
+
+class InvariantKernels(AscendKernels):
+    """The kernels under `batch_invariant`.
+
+    The usual ones rotate by a float matmul and sum by the vendor's unpermute, and neither promises
+    a row the same bits in every shape. These keep the NPU's exact int8 GEMM, but quantise and
+    combine by the reference's elementwise steps.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.description += ", invariant"
+
+    def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
+        return _REFERENCE.quantize(x_TD, rotate)
+
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
+        return replace(_REFERENCE.pack(weights_LND, rotate, gated), layout=self.description)
+
+    def _weights_operand(self, weights: Weights, rows: Rows) -> Weights:
+        if isinstance(rows, Tensor) or isinstance(weights, PackedWeights):
+            return weights
+        return self.pack(weights, rows.rotated, False)
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None:
+        _REFERENCE.sum_rows(rows_RD, slots_TK, probs_TK, sums_TD)
+
+    def matmul(
+        self,
+        rows: Rows,
+        weights_LND: Weights,
+        offsets: Tensor,
+        dtype: torch.dtype,
+        gather_R: Tensor | None = None,
+    ) -> Tensor:
+        return super().matmul(
+            rows, self._weights_operand(weights_LND, rows), offsets, dtype, gather_R
+        )
+
+    def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
+        return super()._project(x_TD, self._weights_operand(weights_LND, x_TD), routes)
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None:
+        super().matmul_sum(rows_RD, self._weights_operand(weights_LND, rows_RD), routes, sums_TN)

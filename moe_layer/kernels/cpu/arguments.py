@@ -25,16 +25,21 @@ def capsule(tensor: Tensor) -> Any:
     return to_dlpack(readable(tensor))
 
 
-def as_native(argument: Any) -> Any:
-    """The argument with each tensor as a capsule, in tuples and lists too."""
-    if isinstance(argument, Tensor):
-        return capsule(argument)
-    return type(argument)(map(as_native, argument)) if type(argument) in (tuple, list) else argument
+def as_native(arguments: tuple[Any, ...] | list[Any]) -> Any:
+    """The arguments with each tensor as a capsule, in nested tuples and lists too."""
+    converted = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            argument = to_dlpack(readable(argument))
+        elif type(argument) in (tuple, list):
+            argument = as_native(argument)
+        converted.append(argument)
+    return type(arguments)(converted)
 
 
 def call(kernel: Callable[..., None], *arguments: Any) -> None:
     """Runs a native kernel on torch's number of threads."""
-    kernel(*map(as_native, arguments), torch.get_num_threads())
+    kernel(*as_native(arguments), torch.get_num_threads())
 
 
 def as_optional(tensor: Tensor | None) -> Tensor | None:
@@ -84,7 +89,7 @@ def as_floating(weights: Stack, gated: bool, rotate: bool) -> Any:
     *_, down, across = (weights[0] if isinstance(weights, WeightList) else weights).stride()
     transposed = down == 1 and across > 1
     arrays = as_arrays(weights.mT if transposed else weights)
-    rotation = as_native(as_rotation(rotate, weights.shape[2]))
+    (rotation,) = as_native([as_rotation(rotate, weights.shape[2])])
     return native.Weights(arrays, [], transposed, gated, rotation)
 
 
