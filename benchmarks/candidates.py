@@ -75,7 +75,7 @@ def ours(
 
 
 def each_strategy(work: Workload) -> dict[str, Candidate]:
-    """Our int8 layer in bf16, shared out over all ranks."""
+    """Our int8 layer in bf16, sharded over all ranks."""
     return {
         strategy: ours(work, torch.bfloat16, dist.group.WORLD, strategy=strategy)
         for strategy in ("alltoall", "mc2", "fused", "auto")

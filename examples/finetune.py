@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained transformers MoE model on a text, and saves it for plain transformers.
 
-Start it alone, or with torchrun or mpiexec to share out the experts.
+Start it alone, or with torchrun or mpiexec to shard the experts.
 """
 
 import argparse
@@ -123,7 +123,7 @@ def validate(model: Any, data: Tensor, args: argparse.Namespace) -> float:
 def make_optimizer(parameters: list[nn.Parameter], rate: float, seed: int) -> torch.optim.Optimizer:
     if any(parameter.dtype == torch.bfloat16 for parameter in parameters):
         return StochasticAdam(parameters, rate, seed)
-    # Shared-out experts are DTensors, which cannot be updated in one call with plain tensors.
+    # Sharded experts are DTensors, which cannot be updated in one call with plain tensors.
     kinds = dict.fromkeys(map(type, parameters))
     groups = [{"params": [p for p in parameters if type(p) is kind]} for kind in kinds]
     return torch.optim.AdamW(groups, rate, weight_decay=0, fused=True)

@@ -53,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--steps", type=positive, default=300, help="optimizer steps (default: %(default)s)")
     add("--precision", choices=["int8", "int8_full", "float"], default="int8")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
-    add("--ep", type=positive, help="ranks that share out one set of experts (default: all)")
+    add("--ep", type=positive, help="ranks over which the experts are sharded (default: all)")
     add("--seed", type=int, default=0, help="of the weights and the batches")
     add("--out", type=Path, default=Path("runs/train"), metavar="DIR", help="default: %(default)s")
     add("--save-every", type=positive, default=100, metavar="STEPS", help="default: %(default)s")
@@ -193,7 +193,9 @@ def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
             sys.exit()
         run = resumed or new_run(args, text, world)
         if run.num_experts % (ep := world.expert_group.size()):
-            raise ValueError(f"{ep} ranks cannot share out {run.num_experts} experts; set --ep")
+            raise ValueError(
+                f"{ep} ranks cannot shard {run.num_experts} experts; set --ep"
+            )
     except (ImportError, ValueError, checkpoint.CheckpointError) as error:
         fault = str(error)
     stop_if_any_failed(fault)

@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
     add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
     add("--steps", type=positive, default=200, help="optimizer steps (default: %(default)s)")
-    add("--ep", type=positive, help="ranks that share out one set of experts (default: all)")
+    add("--ep", type=positive, help="ranks over which the experts are sharded (default: all)")
     add("--seed", type=positive, default=1, help="of the weights and the batches")
     add("--out", type=Path, default=Path("runs/megatron"), metavar="DIR")
     return parser.parse_args()

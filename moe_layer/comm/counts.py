@@ -101,7 +101,7 @@ class _Totals(NamedTuple):
     id_limit: int
     offer: int
     routing_hash: int
-    weights_hash: int
+    fingerprint: int
     lowest_id: int
     highest_id: int
     copies: int
@@ -156,7 +156,7 @@ class Counts:
     most_tokens: int
     fewest_remote_routes: int  # no rank sends fewer to the others, or gets fewer from them
     offered_by_all: bool
-    weights_hashes: list[int]  # each rank's, or 0
+    fingerprints: list[int]  # of each rank's weights, or 0
     ranks_TK: Tensor  # of each slot's expert, or -1
     _copies_TK: Tensor  # the same, but with each rank only once in a row
     _by_range: _ByRange
@@ -232,7 +232,7 @@ def exchange_counts(
     *,
     special_experts: int = 0,
     offer: bool = False,
-    weights_hash: Tensor | None = None,
+    fingerprint: Tensor | None = None,
 ) -> Counts:
     """Checks every rank's `expert_ids` [T, K], and tells each rank what will come to it.
 
@@ -248,7 +248,7 @@ def exchange_counts(
     totals_W2, by_range = _tally(ranks_TK, copies_TK, _RANGES, size)
 
     known = needs.encode(), len(ids), local_experts * size + special_experts, offer
-    hashes = _routing_hash(ids), ids.new_zeros(()) if weights_hash is None else weights_hash
+    hashes = _routing_hash(ids), ids.new_zeros(()) if fingerprint is None else fingerprint
     totals = torch.cat(
         [
             on_host(known).to(ids.device, non_blocking=True),
@@ -280,7 +280,7 @@ def exchange_counts(
         max(r.tokens for r in ranks),
         min(sum(fewest) - max(fewest), *(r.routes - r.own_routes for r in ranks)),
         all(r.offer for r in ranks),
-        [r.weights_hash for r in ranks],
+        [r.fingerprint for r in ranks],
         ranks_TK,
         copies_TK,
         _ByRange.read([row[width:] for row in sent], [row[width:] for row in received]),

@@ -48,6 +48,7 @@ class GroupState:
     headers_sent: int = 0
     layers_built: int = 0
     copies_run: int = 0
+    warned_of_copies: bool = False  # of ranks that hold the same experts
     broken: str = ""  # why the group's transfers can no longer be trusted to match
 
 

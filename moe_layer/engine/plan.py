@@ -1,5 +1,6 @@
 """Planning one call: agreeing with the other ranks, and choosing an exchange and a schedule."""
 
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ..comm.all_to_all import AllToAllPlan
 from ..comm.counts import Call, GradNeeds, Traffic, exchange_counts, sort_counted
 from ..comm.exchange import ExchangePlan, Shape, VendorOffer, vendor_offer
 from ..comm.header import Settings, owing_transfers
+from ..comm.transport import GroupTransport
 from ..kernels import PackedWeights, Routes
 from . import cost
 from .arithmetic import ComputeConfig
@@ -85,7 +87,11 @@ def plan_call(
     vendor = _vendor_offer(shard, config, expert_ids)
     settings = {**_settings(shard, config, expert_ids), **(vendor.settings if vendor else {})}
     offer = vendor is not None and vendor.offer()
-    counts = exchange_counts(transport, expert_ids, experts, needs, settings, offer=offer)
+    fingerprint = shard.weights.fingerprint()
+    counts = exchange_counts(
+        transport, expert_ids, experts, needs, settings, offer=offer, fingerprint=fingerprint
+    )
+    _warn_of_copies(transport, counts.fingerprints)
     traffic = counts.traffic
     if vendor is not None:
         unshared = traffic._replace(most_copies=traffic.most_routes)  # there, no copy is shared
@@ -106,6 +112,22 @@ def plan_call(
             options.batch_invariant,
         )
     return CallPlan(counts.call, in_parts(share), experts, share, exchange, counts.own_routes)
+
+
+def _warn_of_copies(transport: GroupTransport, fingerprints: list[int]) -> None:
+    """The net under the tools that `sharding.guards` does not know. It warns once in a group."""
+    known = [fingerprint for fingerprint in fingerprints if fingerprint]
+    if len(set(known)) == len(known) or transport.state.warned_of_copies:
+        return
+    transport.state.warned_of_copies = True
+    ranks = [rank for rank, each in enumerate(fingerprints) if known.count(each) > 1]
+    warnings.warn(
+        f"{transport.name}: ranks {ranks} of the group hold the same experts, where each should "
+        "have its own. Unless you meant that, a tool that broadcast, averaged or loaded the "
+        "parameters has taken them for replicas, and experts are lost. Store the model with "
+        "moe_layer.checkpoint, and keep the experts out of that tool",
+        stacklevel=2,
+    )
 
 
 def _settings(shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor) -> Settings:

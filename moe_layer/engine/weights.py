@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..comm.header import Settings
@@ -42,6 +43,21 @@ class ExpertWeights(NamedTuple):
     def trained(self) -> tuple[str, ...]:
         pairs = zip(self._fields, self, strict=True)
         return tuple(name for name, w in pairs if w is not None and w.requires_grad)
+
+    def fingerprint(self) -> Tensor | None:
+        """An int64 on the weights' device, from a few of their values. Two ranks have the same one
+        only if their experts are copies of each other, or if it is 0, as it is for experts that
+        start alike on purpose: as constants, or upcycled from one dense layer."""
+        down = self.down
+        if isinstance(down, PackedWeights):
+            down = down.scales.flatten(1)[:, None, : down.shape[1]]  # without any padding
+        count = min(16, down.shape[-1] // 8 * 4)  # values that fill whole int64 words
+        if not count:
+            return None
+        with torch.no_grad():
+            first = down[0][-1]
+            other = down[-1][-1, :count] if len(down) > 1 else first[-count:]
+            return (first[:count] - other).nan_to_num_(0, 0, 0).view(torch.int64).sum()
 
     def without_stale_packs(self, layout: str) -> "ExpertWeights":
         """Packs that compiled code has read are only as good as their `fresh` says."""

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..engine.options import Options
 from ..engine.weights import ExpertShard, ExpertWeights
-from ..kernels import Activation, PackedWeights
+from ..kernels import Activation
 from ..torch_support import (
     FSDP_MARK,
     always_recomputed,
@@ -26,8 +25,6 @@ from .local_shard import local_shard
 PACK = "int8_pack"
 ADAPTERS = "lora_gate_up_a", "lora_gate_up_b", "lora_down_a", "lora_down_b"
 ADAPTER_SCALE = "lora_scale"
-
-_FINGERPRINT_VALUES = 16
 
 
 class ExpertsAccessor(NamedTuple):
@@ -106,28 +103,6 @@ class ExpertsAccessor(NamedTuple):
         """The output by frozen experts' inference fast path, or None if that does not apply."""
         pack = child(self.module, PACK)
         return None if pack is None or is_intercepted() else pack.infer(self, x, expert_ids, probs)
-
-    def fingerprint(self, weights: ExpertWeights | None = None) -> Tensor | None:
-        """An int64 on the weights' device that two ranks have in common only if one's experts are
-        copies of the other's. It reads a few values and does not wait for the device.
-
-        Experts that start alike on purpose, as constants or upcycled from one dense layer, give the
-        rank's number instead. Pass `weights` if they have been read already.
-        """
-        if self.transport.size == 1:
-            return None
-        down = (self.weights() if weights is None else weights).down
-        values = down
-        if isinstance(down, PackedWeights):
-            values = down.scales.flatten(1)[:, None, : down.shape[1]]  # without any padding
-        if not isinstance(values, Tensor) or values.is_meta or values.shape[-1] < 8:
-            return None
-        values = values.detach()
-        count = min(_FINGERPRINT_VALUES, values.shape[-1] // 8 * 4)  # to fill whole int64 words
-        other = values[-1, -1, :count] if len(values) > 1 else values[0, -1, -count:]
-        difference = (values[0, -1, :count] - other).nan_to_num_(0, 0, 0)
-        word = difference.view(torch.int64).sum()
-        return word.masked_fill_(word == 0, self.transport.rank)
 
 
 # Integrations add the functions that recognise their libraries' modules.

@@ -6,9 +6,8 @@ Nothing is installed in torch until a process shards experts.
 """
 
 import functools
-import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
@@ -32,7 +31,6 @@ FsdpSetup = Callable[["ExpertParallelModule", DeviceMesh], None]
 _CHECKS_LOADS = "_moe_layer_checks_loads"  # marks a module that has sharded experts below it
 _live_modules: "weakref.WeakSet[ExpertParallelModule]" = weakref.WeakSet()  # the sharded ones
 _watched_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_warned_of_copies = False
 
 
 @dataclass
@@ -203,21 +201,6 @@ def ranks_of(group: "dist.ProcessGroup | None") -> list[int]:
 def _overlap(ranks: Iterable[int], transport: GroupTransport) -> int:
     """How many different shards these ranks hold for certain. Among true replicas it is 1."""
     return len(set(ranks) & set(ranks_of(transport.group)))
-
-
-def warn_of_copies(name: str, ranks: Sequence[int]) -> None:
-    """The net under the tools that no guard knows: these ranks of a layer's group have shown the
-    same `ExpertsAccessor.fingerprint`. Warns once in a process."""
-    global _warned_of_copies
-    if not _warned_of_copies:
-        _warned_of_copies = True
-        warnings.warn(
-            f"{name}: ranks {list(ranks)} of the group hold the same experts, where each should "
-            "have its own. Unless you meant that, a tool that broadcast, averaged or loaded the "
-            "parameters has taken them for replicas, and experts are lost. Store the model with "
-            "moe_layer.checkpoint, and keep the experts out of that tool",
-            stacklevel=2,
-        )
 
 
 @functools.cache

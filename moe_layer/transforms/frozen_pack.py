@@ -246,7 +246,7 @@ class Int8Pack(nn.Module):
 
 def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:
     """Each expert's matrix."""
-    family: Any = pack.layout.partition(" ")[0]
+    family: Any = pack.backend
     kernels = select(family, pack.values.device, torch.float32)
     for expert in range(len(pack)):
         yield kernels.dequantize(kernels.unpack(pack, expert), torch.float32).to(pack.dtype)

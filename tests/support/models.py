@@ -58,7 +58,7 @@ def backward(model, micro_batches, ranks=None, wrapper=None, defer=False):
 
 
 def whole(named_tensors, group=None):
-    """Copies as one process would hold them. `group` shares out those that are plain experts'."""
+    """Copies as one process would hold them. `group` shards those that are plain experts'."""
     result = {}
     for name, tensor in dict(named_tensors).items():
         if isinstance(tensor, DTensor):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.models import Model, backward, whole
 from support.oracle import assert_same_bits
-from support.ranks import gather, on_ranks, world
+from support.ranks import on_ranks, world
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -20,8 +21,6 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from moe_layer import add_lora, comm, freeze
-from moe_layer.sharding import guards
-from moe_layer.sharding.discovery import accessor_of
 
 
 def trained():
@@ -88,19 +87,29 @@ def test_another_ranks_state_is_refused_before_anything_changes():
 
 
 @on_ranks(2)
-def test_only_copies_of_experts_have_the_same_fingerprint():
-    def agree(experts):
-        return torch.equal(*gather(accessor_of(experts).fingerprint()))
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("num_experts", [2, 4])
+def test_ranks_that_hold_the_same_experts_are_warned_once(num_experts, frozen):
+    model = Model(dist.new_group(), num_experts=num_experts, precision="int8").bfloat16()
+    x = torch.randn(8, 16, dtype=torch.bfloat16)
+    weights = [layer.experts.down_proj.data for layer in model.layers]
 
-    for count in (2, 4):
-        experts = Model(world(), num_experts=count, precision="int8").bfloat16().layers[0].experts
-        assert not agree(experts)
-        dist.broadcast(experts.down_proj.data, 0)
-        assert agree(experts)
-        freeze(experts)
-        assert agree(experts)
-        experts.down_proj.fill_(0.5)
-        assert not agree(experts)
+    def warnings_of_two_passes():
+        if frozen:
+            freeze(model)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model(x), model(x)
+        return [str(warning.message) for warning in caught]
+
+    assert not warnings_of_two_passes()
+    for weight in weights:
+        weight.fill_(0.5)  # alike on purpose
+    assert not warnings_of_two_passes()
+    for weight in weights:
+        dist.broadcast(weight.normal_(), 0)
+    (message,) = warnings_of_two_passes()
+    assert "ranks [0, 1] of the group hold the same experts" in message
 
 
 @on_ranks(2)
@@ -108,10 +117,3 @@ def test_the_hook_that_deepspeed_calls_before_its_broadcast_refuses_only_shards(
     Model().layers[0].experts.set_deepspeed_parallelism(False)
     with pytest.raises(ValueError, match="DeepSpeed would overwrite"):
         Model(world()).layers[0].experts.set_deepspeed_parallelism(False)
-
-
-def test_the_warning_of_copies_comes_once(monkeypatch):
-    monkeypatch.setattr(guards, "_warned_of_copies", False)
-    with pytest.warns(UserWarning, match=r"ranks \[0, 1\] .* same experts") as caught:
-        guards.warn_of_copies("MoELayer 0", [0, 1]), guards.warn_of_copies("MoELayer 1", [0, 1])
-    assert len(caught) == 1

@@ -82,10 +82,6 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         checks.batch_invariant(options.batch_invariant, options.precision, name)
         self._options, self._activation = options, settings.activation_of(self.config)
 
-    def _expert_matrices(self) -> dict[str, Callable[[], list[Tensor]]]:
-        """For `reuse_packed_weights`."""
-        return parameters.watchers(self.experts)
-
     def extra_repr(self) -> str:
         return f"precision={self._options.precision}, strategy={self._options.strategy}"
 
