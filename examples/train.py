@@ -193,9 +193,7 @@ def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
             sys.exit()
         run = resumed or new_run(args, text, world)
         if run.num_experts % (ep := world.expert_group.size()):
-            raise ValueError(
-                f"{ep} ranks cannot shard {run.num_experts} experts; set --ep"
-            )
+            raise ValueError(f"{ep} ranks cannot shard {run.num_experts} experts; set --ep")
     except (ImportError, ValueError, checkpoint.CheckpointError) as error:
         fault = str(error)
     stop_if_any_failed(fault)

@@ -31,6 +31,9 @@ class Launcher:
         """A launch option for small kernels, where ptxas would spill to fit more programs."""
         return {"maxnreg": 255} if self.architecture.startswith("sm_") else {}
 
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def persistent_grid(self, tile: Tile, rows: int, columns: int, experts: int) -> tuple[int]:
         """As many programs as run at once, or as there can be tiles, however the rows fall."""
         row_tiles = rows // tile.rows + min(rows, experts)

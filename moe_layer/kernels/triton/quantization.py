@@ -186,6 +186,12 @@ def quantize(
     return Int8Rows(values, scales, rotate)
 
 
+def quantize_tokens(launch: Launcher, x_TD: Tensor, rotate: bool) -> Int8Rows:
+    # In one layout, down to the strides of a single row, since the layout chooses the tile.
+    rows = quantize(launch, dense(x_TD).flatten().view(1, *x_TD.shape), rotate, bf16_scales=False)
+    return Int8Rows(rows.values[0], rows.scales[0], rotate)
+
+
 @triton.jit(do_not_specialize=["height"])
 def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.constexpr):
     """A program keeps to one block of columns, and so to one rotation."""

@@ -107,7 +107,7 @@ def test_a_large_weight_gradient_without_a_gather(backend, dtype):
 
 
 def test_a_gpu_with_slow_int8_warns_once_and_only_of_int8():
-    from moe_layer.kernels.triton.kernels import _warn_of_slow_int8
+    from moe_layer.kernels.triton.products import _warn_of_slow_int8
 
     _warn_of_slow_int8.cache_clear()
     x, weights = torch.randn(4, 16), torch.randn(1, 16, 16)
