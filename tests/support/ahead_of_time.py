@@ -9,15 +9,14 @@ after `--each-tile-once` leave out a kernel that has been compiled with the same
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 from functools import partial
 from types import SimpleNamespace
 from typing import get_args
 
 import torch
 import triton
+from machine_code import loop_facts, resources
 from triton.backends.compiler import GPUTarget
 
 import moe_layer
@@ -97,6 +96,16 @@ def separate_matrices():
     kernels.int8_weight_gradient([term, term], gradients, accumulate=True, rotate=True)
 
 
+def wire():
+    """Rows whose stride is a multiple of 16 bytes, but not of 16 elements."""
+    kernels, offsets = package.kernels_for(None), torch.tensor([0, 512])
+    x = torch.empty(512, 2048 + 8, dtype=torch.bfloat16)[:, 8:]
+    weights, term = x.new_empty(1, 2048, 2048), OuterProduct(x, x, offsets)
+    kernels.quantize(x, rotate=True)
+    kernels.matmul(x, weights, offsets, x.dtype, torch.arange(512))
+    kernels.weight_gradient([term], weights, accumulate=False)
+
+
 def row_lengths():
     kernels = package.kernels_for(None)
     for depth in (128, 256, 512, 2880, 4096, 7168, 14336):
@@ -135,23 +144,10 @@ SCENARIOS = {
     "float16": lambda: step(dtype=torch.float16, rotate=False),
     "adapters": lambda: step(prepare=adapt, bias=True),
     "sizes of 1": lambda: step(tokens=1, hidden=1, width=1, bias=True),
+    "wire": wire,
     "row lengths": row_lengths,
     "curves": curves,
 }
-
-
-def resources(compiled):
-    """Registers per thread, and bytes of them spilt."""
-    if "amdgcn" in compiled.asm:
-        text, fields = compiled.asm["amdgcn"], (r"\.vgpr_count:\s+", r"; ScratchSize: ")
-    else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(compiled.asm["cubin"])
-            file.flush()
-            command = triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name
-            text, fields = subprocess.check_output(command, text=True), ("REG:", "STACK:", "LOCAL:")
-    registers, *spilt = (int(re.search(rf"{field}(\d+)", text)[1]) for field in fields)
-    return registers, sum(spilt)
 
 
 def is_transposed(name, arguments):
@@ -176,7 +172,7 @@ def describe(compiled, arguments, options):
         "wide loads": len(re.findall(r"cp\.async\.cg|ld\.global\.v4|_load_dwordx4", code)),
         "asynchronous": "cp.async" in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|_atomic_", code)),
-    }
+    } | (loop_facts(compiled) if "STEP" in options else {})
 
 
 def let_meta_tensors_through():

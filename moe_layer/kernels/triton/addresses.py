@@ -30,20 +30,44 @@ def dense_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else dense(tensor)
 
 
+def row_major(matrix: Tensor) -> Tensor:
+    """A row operand. A view with aligned rows, as of the wire's buffer, is read where it lies."""
+    matrix = readable(matrix)
+    row_bytes = matrix.stride(0) * matrix.itemsize
+    if matrix.stride(1) == 1 and not (matrix.data_ptr() | row_bytes) % ALIGNMENT:
+        return matrix
+    # A single row or column is contiguous whatever its strides, but they choose tiles.
+    return dense(matrix).flatten().view(matrix.shape)
+
+
+def stride_unit(matrix: Tensor) -> int:
+    """The `UNIT` of `in_units` for a `row_major` matrix: the elements in a wide load, or 1. It
+    follows from the width alone, so that a view and its copy take the same kernel."""
+    return 1 if matrix.shape[1] % ALIGNMENT else ALIGNMENT // matrix.itemsize
+
+
+@triton.jit
+def in_units(stride, UNIT: tl.constexpr):
+    """The same stride, in a form that shows the compiler that it is a multiple of UNIT. By itself
+    Triton sees only multiples of 16 elements, and 16 bytes may be fewer."""
+    return stride // UNIT * UNIT
+
+
 @triton.jit
 def _write_addresses(table, marked):
     for index in tl.static_range(len(marked)):
         tl.store(table + index, marked[index] - _MARK)
 
 
-def address_table(launch: Launcher, tensors: Sequence[Tensor | None]) -> Tensor:
-    """The addresses of aligned tensors, which must be held until their reader is launched.
+def address_table(launch: Launcher, entries: Sequence[Tensor | int | None]) -> Tensor:
+    """The addresses of aligned tensors, which must be held until their reader is launched, and any
+    integers that go with them.
 
     They travel as kernel arguments. A copy from the host would make it wait, and a cached table
     could be freed while a CUDA graph still reads it.
     """
-    padded = [*tensors, *[None] * (-len(tensors) % _PER_LAUNCH)]
-    marked = tuple(_MARK.value + (0 if t is None else t.data_ptr()) for t in padded)
+    padded = [*(0 if e is None else e for e in entries), *[0] * (-len(entries) % _PER_LAUNCH)]
+    marked = tuple(_MARK.value + (e.data_ptr() if isinstance(e, Tensor) else e) for e in padded)
     table = torch.empty(len(marked), dtype=torch.int64, device=launch.device)
     for first in range(0, len(marked), _PER_LAUNCH):
         batch = marked[first : first + _PER_LAUNCH]

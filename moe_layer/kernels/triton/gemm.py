@@ -12,11 +12,15 @@ unless the operands are int8.
 import triton
 import triton.language as tl
 
-from .addresses import matrix_of
+from .addresses import in_units, matrix_of
 from .arithmetic import add_product, store
 from .curves import up_factor, value_and_backward
 
 _BAND = tl.constexpr(8)
+# Scales may lie anywhere in the wire's rows. One compiled kernel serves all such layouts.
+_gemm_kernel = triton.jit(
+    do_not_specialize=["experts", "scale_stride"], do_not_specialize_on_alignment=["row_scales"]
+)
 
 
 @triton.jit
@@ -40,7 +44,7 @@ def _group(offsets, expert, start, column_tiles, ROWS: tl.constexpr):
 
 @triton.jit
 def _main_loop(
-    rows, row_scales, gather, ids, last,
+    rows, row_stride, row_scales, scale_stride, gather, ids, last,
     matrix, output_stride, depth_stride, columns, has_column, depth, STEP: tl.constexpr,
 ):  # fmt: skip
     """Accumulates one tile along the depth. Returns it in float32, with the rows' scales applied
@@ -49,7 +53,7 @@ def _main_loop(
     if gather is not None:
         sources = tl.load(gather + sources)
     steps = tl.arange(0, STEP)
-    left = rows + sources[:, None] * depth + steps[None, :]
+    left = rows + sources[:, None] * row_stride + steps[None, :]
     right = matrix + columns.to(tl.int64)[None, :] * output_stride
     right += steps.to(tl.int64)[:, None] * depth_stride
     sums = tl.full(
@@ -65,7 +69,7 @@ def _main_loop(
         left += STEP
         right += tl.cast(depth_stride, tl.int64) * STEP
     if row_scales is not None:
-        sums = sums.to(tl.float32) * tl.load(row_scales + sources)[:, None]
+        sums = sums.to(tl.float32) * tl.load(row_scales + sources * scale_stride)[:, None]
     return sums
 
 
@@ -115,15 +119,17 @@ def _per_column(source, like, column, width):
     return tl.load(source + columns, columns < width, 0.0).to(tl.float32)[None, :]
 
 
-@triton.jit(do_not_specialize=["experts"])
+@_gemm_kernel
 def matmul(
-    rows, row_scales, gather,
+    rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
     offsets, experts, outputs, depth,
     out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
+    UNIT: tl.constexpr,
 ):  # fmt: skip
     column_tiles = (outputs + COLUMNS - 1) // COLUMNS
+    row_stride = in_units(row_stride, UNIT)
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
@@ -131,7 +137,7 @@ def matmul(
             down, across = tile_position(tile, row_tiles, column_tiles)
             top, columns = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
             sums = _main_loop(
-                rows, row_scales, gather, top + tl.arange(0, ROWS), last,
+                rows, row_stride, row_scales, scale_stride, gather, top + tl.arange(0, ROWS), last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 columns, columns < outputs, depth, STEP,
             )  # fmt: skip
@@ -161,19 +167,21 @@ def _finish_z(sums, scales, bias, first_output, term, z, top, last, outputs, shi
     return sums
 
 
-@triton.jit(do_not_specialize=["experts"])
+@_gemm_kernel
 def gate_up(
-    rows, row_scales, gather,
+    rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
     offsets, experts, outputs, depth,
     bias, term, probs, hidden, z, width, clamp, offset,
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
+    UNIT: tl.constexpr,
 ):  # fmt: skip
     """Forward's first GEMM, with the activation as its epilogue. A gated tile has gate columns in
     its left half, and their up columns in its right."""
     UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     column_tiles = (width + UNITS - 1) // UNITS
+    row_stride = in_units(row_stride, UNIT)
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
@@ -182,7 +190,7 @@ def gate_up(
             top, first_output = first + down * ROWS, tl.cast(expert, tl.int64) * outputs
             ids, units = top + tl.arange(0, ROWS), across * UNITS + tl.arange(0, COLUMNS) % UNITS
             sums = _main_loop(
-                rows, row_scales, gather, ids, last,
+                rows, row_stride, row_scales, scale_stride, gather, ids, last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units + tl.arange(0, COLUMNS) // UNITS * width, units < width, depth, STEP,
             )  # fmt: skip
@@ -227,18 +235,20 @@ def _through_activation(
     return tl.where((unit + tl.arange(0, value.shape[1]) < width)[None, :], incoming * value, 0.0)
 
 
-@triton.jit(do_not_specialize=["experts"])
+@_gemm_kernel
 def down_backward(
-    rows, row_scales, gather,
+    rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
     offsets, experts, width, depth,
     term, probs, z, dz, hidden, dprobs_by_tile, clamp, offset,
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
+    UNIT: tl.constexpr,
 ):  # fmt: skip
     """The down projection's dgrad, with the activation's backward as its epilogue. Each tile
     writes its own part of dprobs, so that no atomic decides the order of the sum."""
     column_tiles = (width + COLUMNS - 1) // COLUMNS
+    row_stride = in_units(row_stride, UNIT)
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in tl.range(experts, disable_licm=True):
         first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
@@ -247,7 +257,7 @@ def down_backward(
             top, units = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
             ids = top + tl.arange(0, ROWS)
             sums = _main_loop(
-                rows, row_scales, gather, ids, last,
+                rows, row_stride, row_scales, scale_stride, gather, ids, last,
                 matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
                 units, units < width, depth, STEP,
             )  # fmt: skip

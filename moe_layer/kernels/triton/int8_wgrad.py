@@ -19,12 +19,12 @@ from .. import int8
 from ..matrices import Stack
 from ..protocol import OuterProduct
 from . import tiles
-from .addresses import address_at, address_table, matrix_of
+from .addresses import address_at, matrix_of
 from .arithmetic import add_product
 from .gemm import tile_position
 from .launch import Launcher
 from .quantization import largest_bits, load_signs, rotation_for, rounded, scales_and_inverses
-from .wgrad import FIELDS, TYPES, launch_sums, most_rows, store_tile, uniform_terms
+from .wgrad import FIELDS, TYPES, launch_sums, most_rows, store_tile, term_table, uniform_terms
 
 _BLOCK = tl.constexpr(int8.BLOCK)
 _SPAN = tl.constexpr(int8.ROWS_PER_SCALE)
@@ -40,17 +40,17 @@ def _place(bounds, expert):
 
 
 @triton.jit
-def _row_addresses(fields, ids, is_live, row_bytes, SIDE: tl.constexpr):
+def _row_addresses(fields, ids, is_live, itemsize, SIDE: tl.constexpr):
     gather = tl.load(fields + 3 + SIDE)
     if gather != 0:
         ids = tl.load(gather.to(tl.pointer_type(tl.int64)) + ids, is_live, 0)
-    return tl.load(fields + SIDE) + ids * row_bytes
+    return tl.load(fields + SIDE) + ids * tl.load(fields + 5 + SIDE) * itemsize
 
 
-@triton.jit(do_not_specialize=["term_count", "left_bytes", "right_bytes"])
-def list_rows(terms, term_count, bounds, left_bytes, right_bytes, lefts, rights, spans):
+@triton.jit(do_not_specialize=["term_count", "left_size", "right_size"])
+def list_rows(terms, term_count, bounds, left_size, right_size, lefts, rights, spans):
     """Writes the address of each row of each block, and each span's first row and number of rows.
-    An expert's programs take its spans in turn."""
+    An expert's programs take its spans in turn. The sizes are those of an element, in bytes."""
     expert = tl.program_id(0)
     count, first_block, first_span = _place(bounds, expert)
     span_count = ((count + _SPAN - 1) // _SPAN).to(tl.int32)
@@ -66,8 +66,8 @@ def list_rows(terms, term_count, bounds, left_bytes, right_bytes, lefts, rights,
             offsets = address_at(fields + 2, tl.int64) + expert
             first, last = tl.load(offsets), tl.load(offsets + 1)
             ids, is_live = first + within, (within >= 0) & (within < last - first)
-            tl.store(lefts + places, _row_addresses(fields, ids, is_live, left_bytes, 0), is_live)
-            tl.store(rights + places, _row_addresses(fields, ids, is_live, right_bytes, 1), is_live)
+            tl.store(lefts + places, _row_addresses(fields, ids, is_live, left_size, 0), is_live)
+            tl.store(rights + places, _row_addresses(fields, ids, is_live, right_size, 1), is_live)
             within -= last - first
 
 
@@ -224,8 +224,8 @@ def weight_gradient(
     spans = bounds.new_zeros(rows // int8.ROWS_PER_SCALE + experts, 2)
     launch(
         list_rows, (experts, min(len(spans) // experts, launch.multiprocessors)),
-        address_table(launch, [tensor for term in terms for tensor in term]), len(terms), bounds,
-        height * left.itemsize, width * right.itemsize, lefts, rights, spans, num_warps=8,
+        term_table(launch, terms), len(terms), bounds,
+        left.itemsize, right.itemsize, lefts, rights, spans, num_warps=8,
     )  # fmt: skip
     operands = (
         *_quantized(launch, left, lefts, spans, rotate),

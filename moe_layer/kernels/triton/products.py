@@ -14,7 +14,7 @@ from ..matrices import PackedWeights, Stack, WeightList, Weights, shape_proxy
 from ..protocol import Rows
 from ..routes import Routes
 from . import gemm, quantization, tiles
-from .addresses import addressable, dense, dense_or_none, locate
+from .addresses import addressable, dense, dense_or_none, locate, row_major, stride_unit
 from .launch import Launcher
 
 _THIN = 64  # weights with a side this short are adapters or biases
@@ -101,6 +101,7 @@ def _plan_gemm(
     """
     offsets = dense(offsets)
     values, scales = (rows.values, rows.scales) if isinstance(rows, Int8Rows) else (rows, None)
+    values = row_major(values)
     stack, weight_scales = _weights_operand(launch, weights, rows, offsets)
     located, (experts, outputs, depth) = locate(launch, stack), stack.shape
     height = len(values if gather is None else gather)
@@ -114,13 +115,14 @@ def _plan_gemm(
     )
     tile = tile._replace(columns=min(tile.columns, widest or tile.columns))
     arguments = (
-        *(dense(values), dense_or_none(scales), dense_or_none(gather)),
-        *(*located, weight_scales, offsets, experts, outputs, depth),
+        *(values, values.stride(0), scales, 0 if scales is None else scales.stride(0)),
+        *(dense_or_none(gather), *located, weight_scales, offsets, experts, outputs, depth),
     )
     grid = launch.persistent_grid(tile, height, outputs, experts)
     is_small = tile in (tiles.SMALL, tiles.PLAIN)
     options = tile.options(max(values.itemsize, located.first.itemsize))
-    options |= {"STRIPS": tile.strips} | (launch.all_registers if is_small else {})
+    options |= {"STRIPS": tile.strips, "UNIT": stride_unit(values)}
+    options |= launch.all_registers if is_small else {}
     if is_int8 and job != "down_backward":
         # The tile depends on the batch, and FMA contraction on the tile. Bits must not.
         options["enable_fp_fusion"] = False

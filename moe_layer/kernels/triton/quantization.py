@@ -15,7 +15,7 @@ from .. import int8
 from ..int8 import Int8Rows
 from ..matrices import Stack, shape_proxy
 from . import tiles
-from .addresses import addressable, dense, locate, matrix_of
+from .addresses import Located, addressable, in_units, locate, matrix_of, row_major, stride_unit
 from .arithmetic import add_product, narrow, store
 from .launch import Launcher
 
@@ -115,6 +115,7 @@ def quantize_rows(
     source, table, expert_stride, row_stride, column_stride,
     offsets, signs, norms, out, out_scales, experts, height, depth, dropped_bits,
     ROWS: tl.constexpr, BLOCKS: tl.constexpr, HAS_TAIL: tl.constexpr, IS_LONG: tl.constexpr,
+    UNIT: tl.constexpr,
 ):  # fmt: skip
     """A tile is BLOCKS blocks of each of ROWS rows. Only what a long row has beyond them is read
     twice. One block of a long row is too little to be worth its registers, and is not held."""
@@ -124,6 +125,8 @@ def quantize_rows(
     tail = load_signs(signs + _BLOCK * _BLOCK) if HAS_TAIL else None
     lines = tl.arange(0, ROWS * BLOCKS)
     starts = lines % BLOCKS * _BLOCK
+    if UNIT > 1:
+        row_stride = in_units(row_stride, UNIT)
     start, programs = tl.program_id(0), tl.num_programs(0)
     for expert in range(experts):
         count = (height + ROWS - 1) // ROWS
@@ -160,20 +163,25 @@ def quantize_rows(
         start = (start + programs - count % programs) % programs
 
 
-def quantize(
-    launch: Launcher, stack: Stack, rotate: bool, bf16_scales: bool, offsets: Tensor | None = None
+def _quantize(
+    launch: Launcher,
+    source: Located,
+    like: Tensor,
+    rotate: bool,
+    bf16_scales: bool = False,
+    offsets: Tensor | None = None,
+    unit: int = 1,
 ) -> Int8Rows:
-    """Quantises each row of [L, N, D] matrices. Given `offsets`, idle experts' are not written."""
-    stack = addressable(stack)
-    source, like = locate(launch, stack), shape_proxy(stack)
+    """`like` has the shape and dtype of the matrices, and `unit` is their `stride_unit`."""
     experts, height, depth = like.shape
     values = like.new_empty(like.shape, dtype=torch.int8)
     scales = like.new_empty(experts, height, dtype=torch.float32)
     tail = depth % int8.BLOCK
     rotation = rotation_for(like.dtype, tail, rotate, launch.device)
 
+    is_aligned = unit > 1 or source.is_aligned
     tile = tiles.for_quantizing(
-        launch.architecture, depth, like.itemsize, source.is_aligned, source.column_stride != 1
+        launch.architecture, depth, like.itemsize, is_aligned, source.column_stride != 1
     )
     launch(
         quantize_rows,
@@ -181,19 +189,32 @@ def quantize(
         *source, offsets, *rotation, values, scales, experts, height, depth, 0xFFFF * bf16_scales,
         ROWS=tile.rows, BLOCKS=tile.blocks, HAS_TAIL=rotate and tail > 0,
         IS_LONG=depth > tile.blocks * int8.BLOCK, num_warps=tile.warps, num_stages=tile.stages,
-        **launch.all_registers,
+        UNIT=unit, **launch.all_registers,
     )  # fmt: skip
     return Int8Rows(values, scales, rotate)
 
 
+def quantize(
+    launch: Launcher, stack: Stack, rotate: bool, bf16_scales: bool, offsets: Tensor | None = None
+) -> Int8Rows:
+    """Quantises each row of [L, N, D] matrices. Given `offsets`, idle experts' are not written."""
+    stack = addressable(stack)
+    return _quantize(
+        launch, locate(launch, stack), shape_proxy(stack), rotate, bf16_scales, offsets
+    )
+
+
 def quantize_tokens(launch: Launcher, x_TD: Tensor, rotate: bool) -> Int8Rows:
-    # In one layout, down to the strides of a single row, since the layout chooses the tile.
-    rows = quantize(launch, dense(x_TD).flatten().view(1, *x_TD.shape), rotate, bf16_scales=False)
+    x = row_major(x_TD)
+    source = Located(x, None, 0, x.stride(0), 1)
+    rows = _quantize(launch, source, x[None], rotate, unit=stride_unit(x))
     return Int8Rows(rows.values[0], rows.scales[0], rotate)
 
 
-@triton.jit(do_not_specialize=["height"])
-def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.constexpr):
+@triton.jit(do_not_specialize=["height", "scale_stride"], do_not_specialize_on_alignment=["scales"])
+def dequantize_rows(
+    values, row_stride, scales, scale_stride, signs, norms, out, height, depth, ROWS: tl.constexpr
+):
     """A program keeps to one block of columns, and so to one rotation."""
     within = tl.arange(0, _BLOCK)
     columns = tl.program_id(0) * _BLOCK + within
@@ -202,24 +223,25 @@ def dequantize_rows(values, scales, signs, norms, out, height, depth, ROWS: tl.c
         back = tl.load(signs + (first + within[None, :]) * _BLOCK + within[:, None])
     for tile in range(tl.program_id(1), (height + ROWS - 1) // ROWS, tl.num_programs(1)):
         ids = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
-        places = ids[:, None] * depth + columns[None, :]
+        places = ids[:, None] * row_stride + columns[None, :]
         mask = (ids < height)[:, None] & (columns < depth)[None, :]
         block = tl.load(values + places, mask, 0).to(tl.float32)
         if signs is not None:
             block = _rotated(narrow(block, tl.bfloat16), back, norms + first)
-        store(out + places, block * tl.load(scales + ids, ids < height, 0.0)[:, None], mask)
+        block *= tl.load(scales + ids * scale_stride, ids < height, 0.0)[:, None]
+        store(out + ids[:, None] * depth + columns[None, :], block, mask)
 
 
 def dequantize(launch: Launcher, rows: Int8Rows, dtype: torch.dtype) -> Tensor:
     """Scales int8 rows and undoes their rotation. They may have any number of leading axes."""
-    values, scales = dense(rows.values), dense(rows.scales)
-    out, height, depth = torch.empty_like(values, dtype=dtype), scales.numel(), values.shape[-1]
+    values, scales = row_major(rows.values.flatten(0, -2)), rows.scales.flatten()
+    out, (height, depth) = values.new_empty(rows.values.shape, dtype=dtype), values.shape
     tail, blocks = depth % int8.BLOCK, -(-depth // int8.BLOCK)
     rotation = rotation_for(torch.bfloat16, tail, rows.rotated, launch.device)
     sharers = min(-(-height // _BLOCKS_PER_TILE), -(-launch.multiprocessors * _RESIDENT // blocks))
     launch(
-        dequantize_rows, (blocks, sharers), values, scales, *rotation, out, height, depth,
-        ROWS=_BLOCKS_PER_TILE, num_warps=8, num_stages=2,
+        dequantize_rows, (blocks, sharers), values, values.stride(0), scales, scales.stride(0),
+        *rotation, out, height, depth, ROWS=_BLOCKS_PER_TILE, num_warps=8, num_stages=2,
         **({} if rows.rotated else launch.all_registers),
     )  # fmt: skip
     return out

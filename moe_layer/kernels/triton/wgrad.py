@@ -16,26 +16,42 @@ from torch import Tensor
 from ..matrices import Stack, shape_proxy, store_sums
 from ..protocol import OuterProduct
 from . import tiles
-from .addresses import address_at, address_table, dense, is_addressable, locate, matrix_of
+from .addresses import (
+    address_at,
+    address_table,
+    dense,
+    in_units,
+    is_addressable,
+    locate,
+    matrix_of,
+    row_major,
+    stride_unit,
+)
 from .arithmetic import add_product, store
 from .gemm import column_strips, tile_position
 from .launch import Launcher
 
-FIELDS = tl.constexpr(len(OuterProduct._fields))
+FIELDS = tl.constexpr(len(OuterProduct._fields) + 2)  # of a term, in `term_table`
 _ROWS_PER_SHARE = 512  # split-K: the fewest rows that are worth a program of their own
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @triton.jit
-def _load_rows(
-    source, gather, ids, is_live, columns, width, GATHERS: tl.constexpr, AXIS: tl.constexpr
-):
+def _side(field, DTYPE: tl.constexpr, UNIT: tl.constexpr):
+    """The rows that a field of a `term_table` points to, their stride and their gather."""
+    stride = in_units(tl.load(field + 5), UNIT)
+    return address_at(field, DTYPE), stride, address_at(field + 3, tl.int64)
+
+
+@triton.jit
+def _load_rows(side, ids, is_live, columns, width, GATHERS: tl.constexpr, AXIS: tl.constexpr):
     """Loads a tile with its rows along AXIS. A later transpose would stop sm_80's pipelining."""
+    source, stride, gather = side
     if GATHERS:
         ids = tl.load(gather + ids, is_live, 0)
     ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
     columns = tl.expand_dims(columns, AXIS)
-    return tl.load(source + ids * width + columns, is_live & (columns < width), 0.0)
+    return tl.load(source + ids * stride + columns, is_live & (columns < width), 0.0)
 
 
 @triton.jit
@@ -64,11 +80,12 @@ def store_tile(
 def sum_outer_products(
     terms, term_count, shares, out, table, expert_stride, row_stride, column_stride,
     height, width, accumulates,
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, GATHERS_LEFT: tl.constexpr,
-    GATHERS_RIGHT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_UNIT: tl.constexpr, RIGHT_UNIT: tl.constexpr,
+    GATHERS_LEFT: tl.constexpr, GATHERS_RIGHT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """The floating wgrad GEMM. `terms` holds the addresses of each `OuterProduct`'s fields. For
-    split-K, an expert's rows are cut into `shares`, and `out` has a matrix for each."""
+    """The floating wgrad GEMM. `terms` is a `term_table`. For split-K, an expert's rows are cut
+    into `shares`, and `out` has a matrix for each."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
@@ -78,12 +95,8 @@ def sum_outer_products(
     sums, summed = tl.full((ROWS, COLUMNS), 0, tl.float32), 0
     for term in range(term_count):
         fields = terms + term * FIELDS
-        left, right = address_at(fields, LEFT), address_at(fields + 1, RIGHT)
+        lefts, rights = _side(fields, LEFT, LEFT_UNIT), _side(fields + 1, RIGHT, RIGHT_UNIT)
         offsets = address_at(fields + 2, tl.int64) + matrix // shares
-        left_gather, right_gather = (
-            address_at(fields + 3, tl.int64),
-            address_at(fields + 4, tl.int64),
-        )
         first, last = tl.load(offsets), tl.load(offsets + 1)
         length = (last - first + shares - 1) // shares
         first += matrix % shares * length
@@ -92,8 +105,8 @@ def sum_outer_products(
             steps = done + tl.arange(0, STEP)
             ids, is_live = first + steps, steps < count
             sums = add_product(
-                _load_rows(left, left_gather, ids, is_live, rows, height, GATHERS_LEFT, 1),
-                _load_rows(right, right_gather, ids, is_live, columns, width, GATHERS_RIGHT, 0),
+                _load_rows(lefts, ids, is_live, rows, height, GATHERS_LEFT, 1),
+                _load_rows(rights, ids, is_live, columns, width, GATHERS_RIGHT, 0),
                 sums,
             )
         summed += count
@@ -105,8 +118,8 @@ def sum_outer_products(
 
 
 def uniform_terms(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
-    """The terms as one kernel can read them: dense, with one dtype on each side, and with a gather
-    on a side in all terms or in none."""
+    """The terms as one kernel can read them: row-major, with one dtype on each side, and with a
+    gather on a side in all terms or in none."""
 
     def side(rows: Sequence[Tensor], gathers: Sequence[Tensor | None]) -> tuple[Any, Any]:
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in rows))
@@ -115,7 +128,7 @@ def uniform_terms(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
                 torch.arange(len(tensor), device=tensor.device) if g is None else dense(g)
                 for tensor, g in zip(rows, gathers, strict=True)
             ]
-        return [dense(tensor.to(dtype)) for tensor in rows], list(gathers)
+        return [row_major(tensor.to(dtype)) for tensor in rows], list(gathers)
 
     lefts, rights, offsets, left_gathers, right_gathers = zip(*terms, strict=True)
     (lefts, left_gathers), (rights, right_gathers) = (
@@ -123,6 +136,12 @@ def uniform_terms(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
         side(rights, right_gathers),
     )
     return list(map(OuterProduct, lefts, rights, map(dense, offsets), left_gathers, right_gathers))
+
+
+def term_table(launch: Launcher, terms: Sequence[OuterProduct]) -> Tensor:
+    """For each term, the addresses of its fields, and then the row strides of its two sides."""
+    entries = [entry for t in terms for entry in (*t, t.left.stride(0), t.right.stride(0))]
+    return address_table(launch, entries)
 
 
 def most_rows(terms: Sequence[OuterProduct]) -> int:
@@ -171,9 +190,10 @@ def weight_gradient(
     depth = most_rows(terms) // experts
     gathers = left_gather is not None or right_gather is not None
     tile = tiles.for_weight_gradient(launch.architecture, height, width, depth, is_regular, gathers)
-    operands = address_table(launch, [tensor for term in terms for tensor in term]), len(terms)
+    operands = term_table(launch, terms), len(terms)
     launch_sums(
         launch, sum_outer_products, operands, tile, depth // _ROWS_PER_SHARE, out_LND, accumulate,
+        LEFT_UNIT=stride_unit(left), RIGHT_UNIT=stride_unit(right),
         LEFT=TYPES[left.dtype], RIGHT=TYPES[right.dtype], GATHERS_LEFT=left_gather is not None,
         GATHERS_RIGHT=right_gather is not None, **tile.options(itemsize),
     )  # fmt: skip

@@ -331,6 +331,46 @@ def test_separate_matrices_are_read_where_they_lie(backend, monkeypatch):
         kernels_of(backend).pack(WeightList((weights[0], weights[1][:3])), True, False)
 
 
+def as_on_the_wire(rows):
+    """A view into rows of bytes, whose stride is an odd multiple of 16, between bytes of NaN."""
+    values = rows.values if isinstance(rows, Int8Rows) else rows
+    size = values[0].nbytes
+    wire = torch.full((len(values), (size // 32 + 1) * 32 + 48), 255, dtype=torch.uint8)
+    view = wire[:, 16 : 16 + size].view(values.dtype).copy_(values)
+    if isinstance(rows, Int8Rows):
+        return Int8Rows(view, wire[:, 4:8].view(torch.float32)[:, 0].copy_(rows.scales), True)
+    return view
+
+
+@on_triton
+@pytest.mark.parametrize(("dtype", "hidden"), [(torch.bfloat16, 48), (torch.float32, 35)])
+def test_rows_are_read_where_they_lie_on_the_wire(backend, monkeypatch, dtype, hidden):
+    kernels, x = kernels_of(backend), torch.randn(20, hidden).to(dtype)
+    weights, z = torch.randn(2, 32, hidden).to(dtype), torch.randn(20, 64).to(dtype)
+    routes = Routes.sort(torch.randint(2, (20, 1)), 2)
+    rest = routes, torch.rand(20), Activation.named("swiglu")
+
+    def results(x, rounded):
+        term = OuterProduct(x, x, routes.offsets, right_gather=routes.tokens)
+        gradients = torch.empty(2, 2, hidden, hidden)
+        kernels.weight_gradient([term, term._replace(right=z.new_ones(x.shape))], gradients[0], 0)
+        kernels.int8_weight_gradient([term], gradients[1], False, True)
+        found = [gradients, kernels.quantize(x, True).values, kernels.dequantize(rounded, dtype)]
+        for rows in (x, rounded):
+            found.append(kernels.matmul(rows, weights, routes.offsets, dtype))
+            found.append(kernels.gate_up(rows, weights, None, *rest, dtype)[1])
+            found += kernels.down_backward(rows, weights, *rest, z)
+        return dict(enumerate(found))
+
+    operands = x, kernels.quantize(x, True)
+    wanted, views = results(*operands), [*map(as_on_the_wire, operands)]
+    for copying in ("clone", "contiguous"):
+        monkeypatch.setattr(torch.Tensor, copying, None)
+    got = results(*views)
+    monkeypatch.undo()
+    assert_same_bits(got, wanted)
+
+
 @on_triton
 def test_offsets_past_32_bits(backend):
     """Of the two GiB, only a few pages are touched."""
@@ -354,8 +394,8 @@ def test_what_fresh_memory_holds_changes_no_bit(backend, monkeypatch):
     problem.ids[::3], problem.ids[problem.ids == 1] = -1, 2
     wanted = problem.run(backend=backend)
     monkeypatch.setattr(
-        type(kernels_of(backend)),
-        "_empty",
+        type(kernels_of(backend)._launch),
+        "empty",
         lambda _, *shape, dtype: torch.full(
             shape, torch.nan, dtype=dtype, device=problem.dy.device
         ),
