@@ -155,13 +155,17 @@ def is_transposed(name, arguments):
     return name == "quantize_columns" or (name == "quantize_rows" and arguments[4] > 1)
 
 
+def dtype_of(operand):
+    return getattr(operand, "base", operand).dtype
+
+
 def describe(compiled, arguments, options):
     code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
     registers, spilt = resources(compiled)
     return {
         "triton": triton.__version__,
         "kernel": compiled.name,
-        "dtype": str(arguments[0].dtype),
+        "dtype": str(dtype_of(arguments[0])),
         "transposed": is_transposed(compiled.name, arguments),
         "options": {name: v for name, v in options.items() if isinstance(v, int | str)},
         "shared": compiled.metadata.shared,
@@ -201,7 +205,7 @@ def main(architecture, *words):
         def __call__(self, kernel, grid, *arguments, **options):
             tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
             tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
-            if (key := (kernel.__name__, arguments[0].dtype, *tile)) in seen and each_tile_once:
+            if (key := (kernel.__name__, dtype_of(arguments[0]), *tile)) in seen and each_tile_once:
                 return
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             if compiled.hash not in seen:

@@ -14,7 +14,7 @@ def _dump(compiled, option):
         file.write(compiled.asm["cubin"])
         file.flush()
         command = triton.knobs.nvidia.cuobjdump.path, option, file.name
-        return subprocess.check_output(command, text=True)
+        return subprocess.run(command, capture_output=True, check=True, text=True).stdout
 
 
 def resources(compiled):
@@ -27,8 +27,8 @@ def resources(compiled):
     return registers, sum(spilt)
 
 
-def _instructions(compiled):
-    """Their texts, and for each branch the index of its target."""
+def _control_flow(compiled):
+    """The instructions, and for each the indices of those that may come next."""
     if "amdgcn" in compiled.asm:
         texts, labels = [], {}
         for line in compiled.asm["amdgcn"].splitlines():
@@ -36,33 +36,43 @@ def _instructions(compiled):
                 labels[label[1]] = len(texts)
             elif re.match(r"\t[a-z]", line):
                 texts.append(line.strip())
-        branch = r"s_c?branch\w* (\.LBB\w+)"
+        branch, always_leaves = r"s_c?branch\w* (\.LBB\w+)", r"s_branch|s_endpgm"
     else:
-        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dump(compiled, "-sass"))
+        lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", _dump(compiled, "-sass"))
         texts = [text for _, text in lines]
         labels = {hex(int(address, 16)): index for index, (address, _) in enumerate(lines)}
-        branch = r"\bBRA\b.*(0x[0-9a-f]+)"
-    found = ((index, re.search(branch, text)) for index, text in enumerate(texts))
-    return texts, {index: labels[match[1]] for index, match in found if match}
+        branch, always_leaves = r"\bBRA\b.*(0x[0-9a-f]+)", r"BRA(\.U)? 0x|EXIT|RET"
+    following = []
+    for index, text in enumerate(texts):
+        goes_on = index + 1 < len(texts) and not re.match(always_leaves, text)
+        following.append([index + 1] * goes_on + [labels[to] for to in re.findall(branch, text)])
+    return texts, following
+
+
+def _shortest_cycle(start, following):
+    before, queue = {}, [start]
+    for index in queue:
+        for successor in following[index]:
+            if successor not in before:
+                before[successor] = index
+                queue.append(successor)
+        if start in before:
+            cycle = [before[start]]
+            while cycle[-1] != start:
+                cycle.append(before[cycle[-1]])
+            return cycle[::-1]
+    return []
 
 
 def main_loop(compiled):
-    """The instructions of a usual turn of the shortest loop that multiplies matrices. Branches that
-    skip no matrix instruction are taken, as past the epilogue inside a flattened loop."""
-    texts, targets = _instructions(compiled)
-
-    def multiplies(first, last):
-        return any(map(_MATRIX.search, texts[first:last]))
-
-    loops = [(end - to, to, end) for end, to in targets.items() if multiplies(to, end)]
-    if not loops:
-        return []
-    (_, index, end), turn = min(loops), []
-    while index <= end:
-        turn.append(texts[index])
-        target = targets.get(index, index)
-        index = target if index < target <= end and not multiplies(index, target) else index + 1
-    return turn
+    """The shortest way from a matrix instruction back to itself. That is a usual turn of the main
+    loop, which goes past the epilogue inside a flattened one."""
+    texts, following = _control_flow(compiled)
+    cycles = []
+    for index, text in enumerate(texts):
+        if _MATRIX.search(text) and not any(index in cycle for cycle in cycles):
+            cycles.append(_shortest_cycle(index, following))
+    return [texts[index] for index in min(filter(None, cycles), key=len, default=[])]
 
 
 def loop_facts(compiled):

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...torch_support import readable
 from ..matrices import Stack, WeightList
@@ -118,6 +119,25 @@ def locate(launch: Launcher, stack: Stack) -> Located:
     if isinstance(stack, WeightList):
         return Located(stack[0], address_table(launch, stack.tensors), 0, *stack[0].stride())
     return Located(stack, None, *stack.stride())
+
+
+def descriptor(tensor: Tensor, block: Sequence[int]) -> TensorDescriptor | None:
+    """For loading blocks by TMA, which fills in zeros past the edges. None unless the axes are in
+    order in memory, aligned and short enough for 32-bit coordinates.
+
+    It is made on the host and passed by value, so a CUDA graph keeps its own copy.
+    """
+    tensor = readable(tensor)
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    is_usable = strides[-1] == 1 and not tensor.data_ptr() % ALIGNMENT
+    for axis in reversed(range(len(shape) - 1)):
+        inner = strides[axis + 1] * shape[axis + 1]
+        strides[axis] = inner if shape[axis] == 1 else strides[axis]
+        size = strides[axis] * tensor.itemsize
+        is_usable &= strides[axis] >= inner and not size % ALIGNMENT and size < 2**40
+    if is_usable and min(shape) > 0 and max(shape) < 2**30:
+        return TensorDescriptor(tensor, shape, strides, list(block))
+    return None
 
 
 @triton.jit

@@ -6,9 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def value_and_backward(z, gradient, clamp, CURVE: tl.constexpr):
-    """curve(min(z, clamp)), and z's gradient from the curve's."""
-    is_clamped = z > clamp
-    z = tl.where(is_clamped, clamp, z)
+    """curve(min(z, clamp)), and z's gradient from the curve's. `clamp` may be None."""
+    if clamp is not None:
+        is_clamped = z > clamp
+        z = tl.where(is_clamped, clamp, z)
     if CURVE == "relu":
         value = tl.where(z < 0, 0.0, z)
         dz = tl.where(z <= 0, 0.0, gradient)
@@ -34,9 +35,13 @@ def value_and_backward(z, gradient, clamp, CURVE: tl.constexpr):
         share = 1 / (1 + tl.exp(-u))
         value = z * share
         dz = gradient * share * (1 + growth * (1 - share))
-    return value, tl.where(is_clamped, 0.0, dz)
+    if clamp is not None:
+        dz = tl.where(is_clamped, 0.0, dz)
+    return value, dz
 
 
 @triton.jit
 def up_factor(up, clamp, offset):
-    return tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up)) + offset
+    if clamp is not None:
+        up = tl.where(up > clamp, clamp, tl.where(up < -clamp, -clamp, up))
+    return up + offset

@@ -1,26 +1,28 @@
-"""The grouped GEMMs of forward and dgrad: one main loop, and three epilogues.
+"""The grouped GEMMs of forward and dgrad: one loop over tiles, which ends in one of `epilogues`.
 
-Programs are persistent. Each walks through the experts and takes every n-th tile of them all, so
-the host need not know how the rows fall. A tile never holds rows of two experts, and one program
-makes all of its sums. Row numbers are int64, and so is the offset of every row's start.
+Programs are persistent. Each takes every n-th tile in the list of all experts' tiles, so the host
+need not know how the rows fall. A tile never holds rows of two experts, and one program makes all
+of its sums. Row numbers are int64, and so is the offset of every row's start.
 
-Epilogues take a tile in strips of columns, since a whole one would not fit in registers. For
-the same reason their addresses are not hoisted out of the loops (`disable_licm`). Scales are None
-unless the operands are int8.
+Scales are None unless the operands are int8. `rows` and `weights` are pointers, or tensor
+descriptors, which load by TMA. `width` is the number of outputs in one projection, of which gated
+weights have two.
 """
 
 import triton
 import triton.language as tl
 
 from .addresses import in_units, matrix_of
-from .arithmetic import add_product, store
-from .curves import up_factor, value_and_backward
+from .arithmetic import add_product
+from .epilogues import activate, activate_backward, store_product
+from .quantization import load_signs
 
 _BAND = tl.constexpr(8)
 # Scales may lie anywhere in the wire's rows. One compiled kernel serves all such layouts.
-_gemm_kernel = triton.jit(
-    do_not_specialize=["experts", "scale_stride"], do_not_specialize_on_alignment=["row_scales"]
-)
+UNSPECIALIZED = {
+    "do_not_specialize": ["experts", "scale_stride"],
+    "do_not_specialize_on_alignment": ["row_scales"],
+}
 
 
 @triton.jit
@@ -33,44 +35,42 @@ def tile_position(tile, row_tiles, column_tiles):
 
 
 @triton.jit
-def _group(offsets, expert, start, column_tiles, ROWS: tl.constexpr):
-    """The expert's rows and row tiles, and this program's first tile of the next expert."""
-    first, last = tl.load(offsets + expert), tl.load(offsets + expert + 1)
-    row_tiles = (tl.maximum(last - first + ROWS - 1, 0) // ROWS).to(tl.int32)
-    programs = tl.num_programs(0)
-    following = (start + programs - row_tiles * column_tiles % programs) % programs
-    return first, last, row_tiles, following
+def _row_tiles(offsets, expert, ROWS: tl.constexpr):
+    rows = tl.load(offsets + expert + 1) - tl.load(offsets + expert)
+    return (tl.maximum(rows + ROWS - 1, 0) // ROWS).to(tl.int32)
 
 
 @triton.jit
-def _main_loop(
-    rows, row_stride, row_scales, scale_stride, gather, ids, last,
-    matrix, output_stride, depth_stride, columns, has_column, depth, STEP: tl.constexpr,
-):  # fmt: skip
-    """Accumulates one tile along the depth. Returns it in float32, with the rows' scales applied
-    but not the weights'. Rows past the expert's last repeat it, so their loads need no mask."""
+def count_row_tiles(offsets, experts, lanes, ROWS: tl.constexpr):
+    """Of all experts, taken as many at a time as the range `lanes` is long."""
+    count = 0
+    for first in tl.range(0, experts, lanes.shape[0], num_stages=1):
+        counts = _row_tiles(offsets, tl.minimum(first + lanes, experts - 1), ROWS)
+        count += tl.sum(tl.where(first + lanes < experts, counts, 0), 0)
+    return count
+
+
+@triton.jit
+def find_tile(tile, expert, end, offsets, column_tiles, ROWS: tl.constexpr):
+    """Walks on from an `expert` whose tiles stop at `end`, at first -1 and 0, to the one that has
+    `tile`. Returns those two, the tile's first row, the end of the expert's rows, and which of the
+    tiles across it is."""
+    while tile >= end:
+        expert += 1
+        end += _row_tiles(offsets, expert, ROWS) * column_tiles
+    row_tiles = _row_tiles(offsets, expert, ROWS)
+    down, across = tile_position(tile - end + row_tiles * column_tiles, row_tiles, column_tiles)
+    top = tl.load(offsets + expert) + down.to(tl.int64) * ROWS
+    return expert, end, top, tl.load(offsets + expert + 1), across
+
+
+@triton.jit
+def source_rows(gather, ids, last):
+    """Rows past the expert's last repeat it, so that their loads need no mask."""
     sources = tl.minimum(ids, last - 1)
     if gather is not None:
         sources = tl.load(gather + sources)
-    steps = tl.arange(0, STEP)
-    left = rows + sources[:, None] * row_stride + steps[None, :]
-    right = matrix + columns.to(tl.int64)[None, :] * output_stride
-    right += steps.to(tl.int64)[:, None] * depth_stride
-    sums = tl.full(
-        (ids.shape[0], columns.shape[0]), 0, tl.float32 if row_scales is None else tl.int32
-    )
-    for done in range(0, depth, STEP):
-        has_step = steps < depth - done
-        sums = add_product(
-            tl.load(left, has_step[None, :], 0),
-            tl.load(right, has_step[:, None] & has_column[None, :], 0),
-            sums,
-        )
-        left += STEP
-        right += tl.cast(depth_stride, tl.int64) * STEP
-    if row_scales is not None:
-        sums = sums.to(tl.float32) * tl.load(row_scales + sources * scale_stride)[:, None]
-    return sums
+    return sources
 
 
 @triton.jit
@@ -85,157 +85,139 @@ def column_strips(tile, STRIPS: tl.constexpr):
     elif STRIPS == 2:
         return _halves(tile)
     else:
-        tl.static_assert(STRIPS == 4)
         left, right = _halves(tile)
-        first, second = _halves(left)
-        third, fourth = _halves(right)
-        return first, second, third, fourth
+        return column_strips(left, STRIPS // 2) + column_strips(right, STRIPS // 2)
 
 
 @triton.jit
-def _strip(values, top, last, row_length, column, width):
-    """Addresses a strip shaped like `values` at (top, column) of a row-major matrix. Returns the
-    offset of row `top`, each element's offset from there, and the mask of those in bounds."""
-    rows, columns = tl.arange(0, values.shape[0]), column + tl.arange(0, values.shape[1])
-    mask = (rows < (last - top).to(tl.int32))[:, None] & (columns < width)[None, :]
-    return top * row_length, rows[:, None] * row_length + columns[None, :], mask
+def _load_rows(left, top, done, depth, STEP: tl.constexpr, IS_WHOLE: tl.constexpr):
+    """[ROWS, STEP], from column `done` on. `left` is a descriptor, or points to the first step."""
+    if isinstance(left, tl.tensor_descriptor):
+        return left.load([top.to(tl.int32), done])
+    elif IS_WHOLE:
+        return tl.load(left + done)
+    else:
+        return tl.load(left + done, (tl.arange(0, STEP) < depth - done)[None, :], 0)
 
 
 @triton.jit
-def _store_strip(out, values, top, last, row_length, column, width):
-    start, places, mask = _strip(values, top, last, row_length, column, width)
-    store(out + start + places, values, mask)
+def _load_weights(
+    right, expert, unit, has_column, done, depth, depth_stride,
+    STEP: tl.constexpr, IS_WHOLE: tl.constexpr,
+):  # fmt: skip
+    """[STEP, COLUMNS], likewise. A descriptor is of [L, D, N], or of [L, projections, N, D]."""
+    COLUMNS: tl.constexpr = has_column.shape[0]
+    if isinstance(right, tl.tensor_descriptor):
+        if len(right.block_shape) == 3:
+            return right.load([expert, done, unit]).reshape(STEP, COLUMNS)
+        else:
+            return right.load([expert, 0, unit, done]).reshape(COLUMNS, STEP).T
+    else:
+        places = right + tl.cast(done, tl.int64) * depth_stride
+        if IS_WHOLE:
+            return tl.load(places)
+        else:
+            has_step = tl.arange(0, STEP) < depth - done
+            return tl.load(places, has_step[:, None] & has_column[None, :], 0)
 
 
 @triton.jit
-def _load_strip(source, like, top, last, row_length, column, width):
-    start, places, mask = _strip(like, top, last, row_length, column, width)
-    return tl.load(source + start + places, mask, 0.0).to(tl.float32)
+def _multiply(
+    rows, row_stride, row_scales, scale_stride, gather,
+    weights, table, expert_stride, output_stride, depth_stride, weight_scales,
+    offsets, experts, width, depth, arguments,
+    EPILOGUE: tl.constexpr, PARTS: tl.constexpr, CURVE: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
+    UNIT: tl.constexpr, IS_WHOLE: tl.constexpr, LOOP: tl.constexpr,
+):  # fmt: skip
+    """A tile takes the same columns of each of the weights' `PARTS` projections. `IS_WHOLE` says
+    that tiles and steps divide the weights, whose loads then need no mask."""
+    UNITS: tl.constexpr = COLUMNS // PARTS
+    DOTS: tl.constexpr = 2 if LOOP == "paired" else 1
+    column_tiles = (width + UNITS - 1) // UNITS
+    count = count_row_tiles(offsets, experts, tl.arange(0, 128), ROWS) * column_tiles
+    expert, end = -1, 0
+    # Hoisted out of this loop, the epilogue's addresses would take the main loop's registers.
+    for tile in tl.range(
+        tl.program_id(0), count, tl.num_programs(0), flatten=LOOP == "flat", disable_licm=True
+    ):
+        expert, end, top, last, across = find_tile(tile, expert, end, offsets, column_tiles, ROWS)
+        steps, units = tl.arange(0, STEP), across * UNITS + tl.arange(0, COLUMNS) % UNITS
+        sources = source_rows(gather, top + tl.arange(0, ROWS), last)
+        if isinstance(rows, tl.tensor_descriptor):
+            left = rows
+        else:
+            left = rows + sources[:, None] * in_units(row_stride, UNIT) + steps[None, :]
+        if isinstance(weights, tl.tensor_descriptor):
+            right = weights
+        else:
+            columns = (units + tl.arange(0, COLUMNS) // UNITS * width).to(tl.int64)
+            right = matrix_of(weights, table, expert_stride, expert)
+            right = right + columns[None, :] * output_stride
+            right += steps.to(tl.int64)[:, None] * depth_stride
+
+        sums = tl.full((ROWS, COLUMNS), 0, tl.float32 if row_scales is None else tl.int32)
+        for start in range(0, depth, DOTS * STEP):
+            for i in tl.static_range(DOTS):
+                done = start + i * STEP
+                a = _load_rows(left, top, done, depth, STEP, IS_WHOLE)
+                b = _load_weights(
+                    right, expert, across * UNITS, units < width, done, depth, depth_stride,
+                    STEP, IS_WHOLE,
+                )  # fmt: skip
+                sums = add_product(a, b, sums)
+
+        if row_scales is not None:
+            scaled = sums.to(tl.float32) * tl.load(row_scales + sources * scale_stride)[:, None]
+        else:
+            scaled = sums
+        within = tl.arange(0, COLUMNS // STRIPS)
+        window = top, last, tl.arange(0, ROWS), within, None if IS_WHOLE else width
+        EPILOGUE(
+            column_strips(scaled, STRIPS), window, expert.to(tl.int64), across.to(tl.int64),
+            weight_scales, width, arguments, CURVE, GATED,
+        )  # fmt: skip
 
 
-@triton.jit
-def _per_column(source, like, column, width):
-    columns = column + tl.arange(0, like.shape[1])
-    return tl.load(source + columns, columns < width, 0.0).to(tl.float32)[None, :]
-
-
-@_gemm_kernel
+@triton.jit(**UNSPECIALIZED)
 def matmul(
     rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
-    offsets, experts, outputs, depth,
-    out,
+    offsets, experts, width, depth, out,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
-    UNIT: tl.constexpr,
+    UNIT: tl.constexpr, IS_WHOLE: tl.constexpr, LOOP: tl.constexpr,
 ):  # fmt: skip
-    column_tiles = (outputs + COLUMNS - 1) // COLUMNS
-    row_stride = in_units(row_stride, UNIT)
-    start, programs = tl.program_id(0), tl.num_programs(0)
-    for expert in tl.range(experts, disable_licm=True):
-        first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
-            down, across = tile_position(tile, row_tiles, column_tiles)
-            top, columns = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
-            sums = _main_loop(
-                rows, row_stride, row_scales, scale_stride, gather, top + tl.arange(0, ROWS), last,
-                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
-                columns, columns < outputs, depth, STEP,
-            )  # fmt: skip
-            strips = column_strips(sums, STRIPS)
-            for i in tl.static_range(STRIPS):
-                column = across * COLUMNS + i * (COLUMNS // STRIPS)
-                strip = strips[i]
-                if weight_scales is not None:
-                    scales = weight_scales + tl.cast(expert, tl.int64) * outputs
-                    strip *= _per_column(scales, strip, column, outputs)
-                _store_strip(out, strip, top, last, outputs, column, outputs)
-        start = following
+    _multiply(
+        rows, row_stride, row_scales, scale_stride, gather,
+        weights, table, expert_stride, output_stride, depth_stride, weight_scales,
+        offsets, experts, width, depth, (out,),
+        store_product, 1, None, False, ROWS, COLUMNS, STEP, STRIPS, UNIT, IS_WHOLE, LOOP,
+    )  # fmt: skip
 
 
-@triton.jit
-def _finish_z(sums, scales, bias, first_output, term, z, top, last, outputs, shift, unit, width):
-    """Scales a strip of sums, adds the bias and the adapter's term, and saves it in z if that is
-    given. `shift` is the projection's first column: 0 for gate, and `width` for up."""
-    if scales is not None:
-        sums *= _per_column(scales + first_output + shift, sums, unit, width)
-    if bias is not None:
-        sums += _per_column(bias + first_output + shift, sums, unit, width)
-    if term is not None:
-        sums += _load_strip(term + shift, sums, top, last, outputs, unit, width)
-    if z is not None:
-        _store_strip(z + shift, sums, top, last, outputs, unit, width)
-    return sums
-
-
-@_gemm_kernel
+@triton.jit(**UNSPECIALIZED)
 def gate_up(
     rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
-    offsets, experts, outputs, depth,
-    bias, term, probs, hidden, z, width, clamp, offset,
+    offsets, experts, width, depth,
+    bias, term, probs, hidden, hidden_scales, signs, norms, z, clamp, offset,
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
-    UNIT: tl.constexpr,
+    UNIT: tl.constexpr, IS_WHOLE: tl.constexpr, LOOP: tl.constexpr,
 ):  # fmt: skip
-    """Forward's first GEMM, with the activation as its epilogue. A gated tile has gate columns in
-    its left half, and their up columns in its right."""
-    UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
-    column_tiles = (width + UNITS - 1) // UNITS
-    row_stride = in_units(row_stride, UNIT)
-    start, programs = tl.program_id(0), tl.num_programs(0)
-    for expert in tl.range(experts, disable_licm=True):
-        first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
-            down, across = tile_position(tile, row_tiles, column_tiles)
-            top, first_output = first + down * ROWS, tl.cast(expert, tl.int64) * outputs
-            ids, units = top + tl.arange(0, ROWS), across * UNITS + tl.arange(0, COLUMNS) % UNITS
-            sums = _main_loop(
-                rows, row_stride, row_scales, scale_stride, gather, ids, last,
-                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
-                units + tl.arange(0, COLUMNS) // UNITS * width, units < width, depth, STEP,
-            )  # fmt: skip
-            strips = column_strips(sums, STRIPS)
-            prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
-            for i in tl.static_range(STRIPS // 2 if GATED else STRIPS):
-                unit = across * UNITS + i * (COLUMNS // STRIPS)
-                gate = _finish_z(
-                    strips[i], weight_scales, bias, first_output, term, z, top, last, outputs, 0,
-                    unit, width,
-                )  # fmt: skip
-                value, _ = value_and_backward(gate, gate, clamp, CURVE)
-                if GATED:
-                    up = _finish_z(
-                        strips[i + STRIPS // 2], weight_scales, bias, first_output, term, z, top,
-                        last, outputs, width, unit, width,
-                    )  # fmt: skip
-                    value *= up_factor(up, clamp, offset)
-                _store_strip(hidden, value * prob, top, last, width, unit, width)
-        start = following
+    """Forward's first GEMM, with the activation as its epilogue."""
+    if signs is not None:
+        signs = load_signs(signs)
+    _multiply(
+        rows, row_stride, row_scales, scale_stride, gather,
+        weights, table, expert_stride, output_stride, depth_stride, weight_scales,
+        offsets, experts, width, depth,
+        (bias, term, probs, hidden, hidden_scales, signs, norms, z, clamp, offset),
+        activate, 2 if GATED else 1, CURVE, GATED, ROWS, COLUMNS, STEP, STRIPS, UNIT, IS_WHOLE, LOOP,
+    )  # fmt: skip
 
 
-@triton.jit
-def _through_activation(
-    incoming, prob, z, dz, hidden, top, last, unit, width, clamp, offset,
-    CURVE: tl.constexpr, GATED: tl.constexpr,
-):  # fmt: skip
-    """Writes a strip of dz and of prob * activation(z). Returns the strip's terms of dprobs."""
-    z_width = 2 * width if GATED else width
-    gate, gradient = _load_strip(z, incoming, top, last, z_width, unit, width), incoming * prob
-    if GATED:
-        up = _load_strip(z + width, incoming, top, last, z_width, unit, width)
-        factor = up_factor(up, clamp, offset)
-        value, dgate = value_and_backward(gate, gradient * factor, clamp, CURVE)
-        dup = tl.where(tl.abs(up) > clamp, 0.0, gradient * value)
-        _store_strip(dz + width, dup, top, last, z_width, unit, width)
-        value *= factor
-    else:
-        value, dgate = value_and_backward(gate, gradient, clamp, CURVE)
-    _store_strip(dz, dgate, top, last, z_width, unit, width)
-    _store_strip(hidden, value * prob, top, last, width, unit, width)
-    return tl.where((unit + tl.arange(0, value.shape[1]) < width)[None, :], incoming * value, 0.0)
-
-
-@_gemm_kernel
+@triton.jit(**UNSPECIALIZED)
 def down_backward(
     rows, row_stride, row_scales, scale_stride, gather,
     weights, table, expert_stride, output_stride, depth_stride, weight_scales,
@@ -243,37 +225,13 @@ def down_backward(
     term, probs, z, dz, hidden, dprobs_by_tile, clamp, offset,
     CURVE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, STRIPS: tl.constexpr,
-    UNIT: tl.constexpr,
+    UNIT: tl.constexpr, IS_WHOLE: tl.constexpr, LOOP: tl.constexpr,
 ):  # fmt: skip
-    """The down projection's dgrad, with the activation's backward as its epilogue. Each tile
-    writes its own part of dprobs, so that no atomic decides the order of the sum."""
-    column_tiles = (width + COLUMNS - 1) // COLUMNS
-    row_stride = in_units(row_stride, UNIT)
-    start, programs = tl.program_id(0), tl.num_programs(0)
-    for expert in tl.range(experts, disable_licm=True):
-        first, last, row_tiles, following = _group(offsets, expert, start, column_tiles, ROWS)
-        for tile in tl.range(start, row_tiles * column_tiles, programs, disable_licm=True):
-            down, across = tile_position(tile, row_tiles, column_tiles)
-            top, units = first + down * ROWS, across * COLUMNS + tl.arange(0, COLUMNS)
-            ids = top + tl.arange(0, ROWS)
-            sums = _main_loop(
-                rows, row_stride, row_scales, scale_stride, gather, ids, last,
-                matrix_of(weights, table, expert_stride, expert), output_stride, depth_stride,
-                units, units < width, depth, STEP,
-            )  # fmt: skip
-            strips, share = column_strips(sums, STRIPS), tl.full((ROWS,), 0, tl.float32)
-            prob = tl.load(probs + ids, ids < last, 0.0).to(tl.float32)[:, None]
-            for i in tl.static_range(STRIPS):
-                incoming, unit = strips[i], across * COLUMNS + i * (COLUMNS // STRIPS)
-                if weight_scales is not None:
-                    scales = weight_scales + tl.cast(expert, tl.int64) * width
-                    incoming *= _per_column(scales, incoming, unit, width)
-                if term is not None:
-                    incoming += _load_strip(term, incoming, top, last, width, unit, width)
-                terms = _through_activation(
-                    incoming, prob, z, dz, hidden, top, last, unit, width, clamp, offset,
-                    CURVE, GATED,
-                )  # fmt: skip
-                share += tl.sum(terms, 1)
-            tl.store(dprobs_by_tile + ids * column_tiles + across, share, ids < last)
-        start = following
+    """The down projection's dgrad, with the activation's backward as its epilogue."""
+    _multiply(
+        rows, row_stride, row_scales, scale_stride, gather,
+        weights, table, expert_stride, output_stride, depth_stride, weight_scales,
+        offsets, experts, width, depth,
+        (term, probs, z, dz, hidden, dprobs_by_tile, clamp, offset),
+        activate_backward, 1, CURVE, GATED, ROWS, COLUMNS, STEP, STRIPS, UNIT, IS_WHOLE, LOOP,
+    )  # fmt: skip

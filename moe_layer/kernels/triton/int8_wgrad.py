@@ -19,7 +19,7 @@ from .. import int8
 from ..matrices import Stack
 from ..protocol import OuterProduct
 from . import tiles
-from .addresses import address_at, matrix_of
+from .addresses import address_at, descriptor, matrix_of
 from .arithmetic import add_product
 from .gemm import tile_position
 from .launch import Launcher
@@ -93,7 +93,8 @@ def quantize_columns(
     addresses, spans, span_count, signs, norms, out, out_scales, width,
     DTYPE: tl.constexpr, ALIGNED: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A tile is some columns of a span. It is read for its scales, and again to be rounded."""
+    """A tile is some columns of a span. It is read for its scales, and again to be rounded:
+    from the end, since what was read last is the likeliest to be still in L2."""
     whole = None if signs is None else load_signs(signs)
     column_tiles = (width + COLUMNS - 1) // COLUMNS
     for tile in range(tl.program_id(0), span_count * column_tiles, tl.num_programs(0)):
@@ -112,7 +113,8 @@ def quantize_columns(
             scales *= tl.load(norms)
         tl.store(out_scales + span * width + columns, scales, columns < width)
         places = columns[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-        for done in tl.range(0, count, _BLOCK, num_stages=STAGES):
+        for back in tl.range(0, count, _BLOCK, num_stages=STAGES):
+            done = (count - 1) // _BLOCK * _BLOCK - back
             block = _load_columns(
                 addresses + start + done, count - done, columns, width, whole, DTYPE, ALIGNED
             )
@@ -121,16 +123,23 @@ def quantize_columns(
 
 
 @triton.jit
-def _add_step(lefts, rights, step, exact, STEP: tl.constexpr):
-    left, left_places, height = lefts  # triton 3.6 cannot unpack nested tuples
-    right, right_places, width = rights
-    done = tl.cast(step, tl.int64) * STEP
-    start, within = done // _BLOCK * _BLOCK, tl.multiple_of(done % _BLOCK, STEP)
-    return add_product(
-        tl.load(left + (start * height + within) + left_places),
-        tl.load(right + (start * width + within) + right_places),
-        exact,
-    )
+def _load_step(side, block, within, IS_RIGHT: tl.constexpr):
+    """A step of one side, from row `within` of a block on."""
+    values, places, first, lines = side
+    if isinstance(values, tl.tensor_descriptor):
+        step = values.load([block, first, within])
+        step = step.reshape(step.shape[1], step.shape[2])
+        return step.T if IS_RIGHT else step
+    else:
+        return tl.load(values + (block.to(tl.int64) * _BLOCK * lines + within) + places)
+
+
+@triton.jit
+def _add_block(lefts, rights, block, exact, STEP: tl.constexpr):
+    for within in tl.static_range(0, _BLOCK, STEP):
+        left, right = _load_step(lefts, block, within, 0), _load_step(rights, block, within, 1)
+        exact = add_product(left, right, exact)
+    return exact
 
 
 @triton.jit
@@ -148,7 +157,8 @@ def sum_int8_outer_products(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, IS_FLAT: tl.constexpr,
 ):  # fmt: skip
     """The int8 wgrad GEMM. For split-K, an expert's spans are cut into `shares`, and `out` has a
-    matrix for each. A flat loop keeps its loads pipelined from one span to the next."""
+    matrix for each. A turn of the loop takes one block, in as many dots as it has steps. A flat loop
+    keeps its loads pipelined from one span to the next."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
@@ -160,38 +170,38 @@ def sum_int8_outer_products(
     skipped = matrix % shares * length
     count = tl.maximum(tl.minimum(length, count - skipped), 0)
     # Rotation spreads the last block's rows over all of it.
-    steps = ((count + _BLOCK - 1) // _BLOCK).to(tl.int32) * (_BLOCK // STEP)
-    first_block += skipped // _BLOCK
+    blocks = ((count + _BLOCK - 1) // _BLOCK).to(tl.int32)
+    first_block = (first_block + skipped // _BLOCK).to(tl.int32)
     first_span += skipped // _SPAN
 
     # Past the edge the last line is repeated, so that these loads need no mask.
     left_places = tl.minimum(rows, height - 1)[:, None] * _BLOCK + tl.arange(0, STEP)[None, :]
     right_places = tl.minimum(columns, width - 1)[None, :] * _BLOCK + tl.arange(0, STEP)[:, None]
-    lefts = left + first_block * _BLOCK * height, left_places, height
-    rights = right + first_block * _BLOCK * width, right_places, width
+    lefts = left, left_places, down * ROWS, height
+    rights = right, right_places, across * COLUMNS, width
     by_row, by_column = (left_scales, rows, height), (right_scales, columns, width)
-    STEPS: tl.constexpr = _SPAN // STEP
+    BLOCKS: tl.constexpr = _SPAN // _BLOCK
     sums, zeros = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.int32)
     if IS_FLAT:
         exact = zeros
-        for step in range(steps):
-            exact = _add_step(lefts, rights, step, exact, STEP)
-            done = tl.cast(step, tl.int32) + 1
-            if (done % STEPS == 0) | (done == steps):
-                span = first_span + (done - 1) // STEPS
+        for block in range(blocks):
+            exact = _add_block(lefts, rights, first_block + block, exact, STEP)
+            done = tl.cast(block, tl.int32) + 1
+            if (done % BLOCKS == 0) | (done == blocks):
+                span = first_span + (done - 1) // BLOCKS
                 sums += _scaled(exact, by_row, by_column, span)
                 # Zeros. A constant would leave the branch, and be selected in every step.
                 exact = tl.full((ROWS, COLUMNS), tl.minimum(span, 0), tl.int32)
     else:
-        for first in tl.range(0, steps, STEPS, disable_licm=True):
+        for first in tl.range(0, blocks, BLOCKS, disable_licm=True):
             exact = zeros
-            for step in range(first, tl.minimum(first + STEPS, steps)):
-                exact = _add_step(lefts, rights, step, exact, STEP)
-            span = first_span + first // STEPS
+            for block in range(first, tl.minimum(first + BLOCKS, blocks)):
+                exact = _add_block(lefts, rights, first_block + block, exact, STEP)
+            span = first_span + first // BLOCKS
             sums += _scaled(exact, by_row, by_column, span)
     store_tile(
         sums, matrix_of(out, table, expert_stride, matrix), row_stride, column_stride,
-        down, across, height, width, accumulates, steps, 4,
+        down, across, height, width, accumulates, blocks, 4,
     )  # fmt: skip
 
 
@@ -227,16 +237,18 @@ def weight_gradient(
         term_table(launch, terms), len(terms), bounds,
         left.itemsize, right.itemsize, lefts, rights, spans, num_warps=8,
     )  # fmt: skip
-    operands = (
-        *_quantized(launch, left, lefts, spans, rotate),
-        *_quantized(launch, right, rights, spans, rotate),
-        bounds,
-    )
+    left, left_scales = _quantized(launch, left, lefts, spans, rotate)
+    right, right_scales = _quantized(launch, right, rights, spans, rotate)
     is_regular = not (height | width) % tiles.ALIGNMENT
     tile = tiles.choose(
         launch.architecture, "int8_weight_gradient", height, width, int8.BLOCK, is_regular
     )
     tile = tile._replace(depth_bytes=min(tile.depth_bytes, int8.BLOCK))
+    left_operand, right_operand = (
+        (tile.descriptors and descriptor(side, (1, lines, tile.depth_bytes))) or side
+        for side, lines in ((left, tile.rows), (right, tile.columns))
+    )
+    operands = left_operand, left_scales, right_operand, right_scales, bounds
     launch_sums(
         launch, sum_int8_outer_products, operands, tile, rows // experts // int8.ROWS_PER_SCALE,
         out_LND, accumulate, **tile.options(1),

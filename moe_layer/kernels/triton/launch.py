@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...torch_support import readable
-from .tiles import INTERPRETER, Tile
+from .tiles import INTERPRETER, PLAIN, Tile
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Launcher:
     def all_registers(self) -> dict[str, int]:
         """A launch option for small kernels, where ptxas would spill to fit more programs."""
         return {"maxnreg": 255} if self.architecture.startswith("sm_") else {}
+
+    def registers_for(self, tile: Tile) -> dict[str, int]:
+        """A launch option that gives a thread all the registers that the tile's residents leave."""
+        share = 255 if tile == PLAIN else 65536 // (32 * tile.warps * tile.resident)
+        return {name: min(most, share) for name, most in self.all_registers.items()}
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

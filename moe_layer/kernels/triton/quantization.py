@@ -110,6 +110,17 @@ def _store_blocks(rows, is_live, starts, depth, values, inverses):
     tl.store(rows[:, None] + columns, rounded(values, inverses), mask)
 
 
+@triton.jit
+def store_quantized_block(out, out_scales, ids, is_live, values, signs, norms):
+    """`quantize_rows` for rows of one block, inside the kernel that has made their `values`.
+    `signs` have been loaded already."""
+    block = values.to(tl.float32) if signs is None else _rotated(values, signs, norms)
+    scales, inverses = scales_and_inverses(largest_bits(block), 0, signs is not None)
+    tl.store(out_scales + ids, scales, is_live)
+    places = out + ids[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    tl.store(places, rounded(block, inverses), is_live[:, None])
+
+
 @triton.jit(do_not_specialize=["experts", "dropped_bits"])
 def quantize_rows(
     source, table, expert_stride, row_stride, column_stride,
@@ -155,7 +166,9 @@ def quantize_rows(
             if HELD:
                 _store_blocks(out + ids * depth, is_live, starts, depth, head, inverses)
             if IS_LONG:
-                for done in range(HELD, depth, SPAN):
+                # From the end, since what was read last is the likeliest to be still in L2.
+                for back in range(0, depth - HELD, SPAN):
+                    done = (depth - 1) // SPAN * SPAN - back
                     rest = _load_blocks(
                         rows, is_live, starts + done, column_stride, depth, whole, tail, norms
                     )

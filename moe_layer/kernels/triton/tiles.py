@@ -6,7 +6,23 @@ import triton
 
 from ..int8 import BLOCK
 
-Job = Literal["matmul", "gate_up", "down_backward", "weight_gradient", "int8_weight_gradient"]
+Job = Literal[
+    "matmul",
+    "gate_up",
+    "down_backward",
+    "weight_gradient",
+    "int8_matmul",
+    "int8_gate_up",
+    "int8_down_backward",
+    "int8_weight_gradient",
+    "quantizing_gate_up",  # an int8 `gate_up` whose tile holds whole rows, and quantises them
+]
+# The main loop of a product:
+#   "plain"         one pipeline for each tile
+#   "paired"        two dots in each turn. Triton then keeps no operands in registers between turns
+#   "flat"          one pipeline for all of a program's tiles, which loads on during an epilogue
+#   "asynchronous"  on Hopper, in int8: the loop of `asynchronous_gemm`
+Loop = Literal["plain", "paired", "flat", "asynchronous"]
 INTERPRETER = "interpreter"
 # Triton uses wide and asynchronous loads only where it knows sizes to be multiples of this.
 ALIGNMENT = 16
@@ -22,52 +38,100 @@ class Tile(NamedTuple):
     stages: int
     resident: int  # programs that share a multiprocessor, and cover each other's epilogues
     strips: int = 4  # of columns, in which a product's epilogue takes the tile
+    descriptors: bool = False  # whether operands that are not gathered are loaded by TMA
+    loop: Loop = "plain"
+
+    def step(self, itemsize: int) -> int:
+        return max(16, self.depth_bytes // itemsize)
 
     def options(self, itemsize: int) -> dict[str, int]:
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
-            "STEP": max(16, self.depth_bytes // itemsize),
+            "STEP": self.step(itemsize),
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
 
 
-LARGE: dict[str, dict[Job, Tile]] = {
-    "sm_80": {
-        "matmul": Tile(128, 128, 64, 8, 5, 1),
-        "gate_up": Tile(128, 64, 128, 8, 4, 1, strips=2),
-        "down_backward": Tile(128, 128, 64, 8, 5, 1),
-        "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
-        "int8_weight_gradient": Tile(128, 64, 128, 8, 4, 1),
-    },
-    "sm_90": {
-        "matmul": Tile(128, 256, 128, 8, 3, 1),
-        "gate_up": Tile(128, 256, 128, 8, 3, 1),
-        "down_backward": Tile(128, 128, 128, 8, 4, 1),
-        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
-        "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1),
-    },
-    "sm_100": {
-        "matmul": Tile(128, 256, 128, 8, 3, 1),
-        "gate_up": Tile(128, 256, 128, 8, 3, 1),
-        "down_backward": Tile(128, 128, 128, 8, 4, 1),
-        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
-        "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1),
-    },
-    "gfx942": {
-        "matmul": Tile(128, 256, 128, 8, 2, 1),
-        "gate_up": Tile(128, 256, 128, 8, 2, 1),
-        "down_backward": Tile(128, 128, 128, 8, 2, 1),
-        "weight_gradient": Tile(128, 256, 64, 8, 2, 1),
-        "int8_weight_gradient": Tile(128, 128, 128, 8, 2, 1),
-    },
+_A100: dict[Job, Tile] = {
+    "matmul": Tile(128, 128, 64, 4, 4, 2),
+    "gate_up": Tile(128, 128, 64, 4, 4, 2, strips=8),
+    "down_backward": Tile(128, 128, 64, 8, 5, 1),
+    "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
+    "int8_matmul": Tile(128, 128, 64, 4, 3, 2, loop="paired"),
+    "int8_gate_up": Tile(128, 128, 64, 4, 3, 2, strips=8, loop="paired"),
+    "int8_down_backward": Tile(128, 128, 64, 8, 4, 1, loop="paired"),
+    "int8_weight_gradient": Tile(128, 128, 64, 8, 4, 1),
 }
-# These have few int8 tensor cores, which Triton reaches by sm_80's instruction, and so its tiles.
-WITH_SLOW_INT8 = ("sm_103",)
-LARGE["sm_103"] = LARGE["sm_100"] | {"int8_weight_gradient": LARGE["sm_80"]["int8_weight_gradient"]}
+# Their 100 KiB of shared memory do not hold two programs of paired steps.
+_GEFORCE: dict[Job, Tile] = _A100 | {
+    "int8_matmul": Tile(128, 256, 64, 8, 3, 1, loop="paired"),
+    "int8_gate_up": Tile(128, 256, 64, 8, 3, 1, strips=8, loop="paired"),
+}
+# For Blackwell, where int8 takes Ampere's matrix instruction. There it needs no paired steps.
+_INT8_IN_REGISTERS: dict[Job, Tile] = {
+    "int8_matmul": Tile(128, 128, 64, 4, 4, 2),
+    "int8_gate_up": Tile(128, 128, 64, 4, 4, 2, strips=8),
+    "int8_down_backward": Tile(128, 128, 128, 8, 4, 1),
+    "int8_weight_gradient": Tile(128, 128, 128, 8, 4, 1),
+}
+_B200: dict[Job, Tile] = {
+    "matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
+    "gate_up": Tile(128, 256, 128, 8, 4, 1),
+    "down_backward": Tile(128, 128, 128, 8, 4, 1),
+    "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+    "int8_matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
+    "int8_gate_up": Tile(128, 256, 128, 8, 4, 1),
+    "int8_down_backward": Tile(128, 128, 128, 8, 4, 1),
+    "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1, descriptors=True),
+}
+_MI300: dict[Job, Tile] = {
+    "matmul": Tile(128, 256, 128, 8, 2, 1),
+    "gate_up": Tile(128, 256, 128, 8, 2, 1),
+    "down_backward": Tile(128, 128, 128, 8, 2, 1),
+    "weight_gradient": Tile(128, 256, 64, 8, 2, 1),
+    "int8_matmul": Tile(128, 256, 128, 8, 2, 1),
+    "int8_gate_up": Tile(128, 256, 128, 8, 2, 1),
+    "int8_down_backward": Tile(128, 128, 128, 8, 2, 1),
+    "int8_weight_gradient": Tile(128, 128, 128, 8, 2, 1),
+    "quantizing_gate_up": Tile(128, 256, 128, 8, 2, 1, strips=2),
+}
+# `make gpu-tune` prints an architecture's rows, as timed on a card. These were chosen without one.
+LARGE: dict[str, dict[Job, Tile]] = {
+    "sm_80": _A100,
+    "sm_86": _GEFORCE,
+    "sm_89": _GEFORCE,
+    # Triton waits after each int8 wgmma, and meanwhile a second resident has the tensor cores.
+    "sm_90": {
+        "matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
+        "gate_up": Tile(128, 256, 128, 8, 4, 1, strips=8, descriptors=True),
+        "down_backward": Tile(128, 128, 128, 8, 3, 2, strips=8, descriptors=True),
+        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+        "int8_matmul": Tile(128, 128, 128, 4, 3, 2, descriptors=True),
+        "int8_gate_up": Tile(128, 128, 128, 4, 3, 2, strips=8, descriptors=True),
+        "int8_down_backward": Tile(64, 128, 128, 4, 4, 2, descriptors=True),
+        "int8_weight_gradient": Tile(128, 128, 128, 8, 5, 1, descriptors=True),
+        "quantizing_gate_up": Tile(128, 256, 128, 8, 3, 1, strips=16, descriptors=True),
+    },
+    "sm_100": _B200,
+    "sm_103": _B200 | _INT8_IN_REGISTERS,
+    "sm_120": _A100 | _INT8_IN_REGISTERS,
+    "gfx942": _MI300,
+    "gfx950": _MI300 | {"weight_gradient": Tile(128, 256, 128, 8, 2, 1)},
+}
+# Where int8 is the slower type, with the warning that says so.
+WITH_SLOW_INT8 = {
+    "sm_103": 'this GPU (sm_103) multiplies int8 far more slowly than bf16; use precision="float"'
+}
+if triton.__version__.startswith("3.6."):
+    LARGE["sm_100"] = LARGE["sm_103"]
+    WITH_SLOW_INT8["sm_100"] = (
+        "triton 3.6 multiplies int8 on this GPU (sm_100) with an older instruction, more slowly "
+        'than bf16; install triton 3.9, or use precision="float"'
+    )
 BLACKWELL = "sm_100", "sm_103"
-# These have the shared memory to load further ahead, and the registers for wider tails.
+# These have the registers for wider tails.
 _ROOMY = "sm_80", "sm_90", *BLACKWELL
 # On these, int8 wgrad's flat loop would read its accumulators from tensor memory in every step.
 WITH_TENSOR_MEMORY = "sm_100", "sm_103", "sm_110"
@@ -86,7 +150,7 @@ def choose(
         # Its time goes by the number of operations, and hardly by their size.
         sizes = zip((rows * 3 // 2, columns, 4 * depth), (128, 512, 2048), strict=True)
         rows, columns, depth = (min(triton.next_power_of_2(max(n, 32)), most) for n, most in sizes)
-        return Tile(rows, columns, depth, 1, 1, 1, strips=2 if job == "gate_up" else 1)
+        return Tile(rows, columns, depth, 1, 1, 1, strips=2 if "gate_up" in job else 1)
     if not is_regular:
         return PLAIN
     large = LARGE.get(architecture, {}).get(job, SMALL)
@@ -94,20 +158,14 @@ def choose(
 
 
 def for_product(
-    architecture: str,
-    job: Job,
-    rows: int,
-    columns: int,
-    depth: int,
-    is_regular: bool,
-    is_int8: bool,
+    architecture: str, job: Job, rows: int, columns: int, depth: int, is_regular: bool
 ) -> Tile:
     """The tile for forward or dgrad. A tile's K step and MMA instruction fix the order of a
     floating sum. So forward's floating tiles ignore the number of rows, and a row gets the same
     bits in any batch."""
-    if is_int8 and architecture in WITH_SLOW_INT8:
-        architecture = "sm_80"
-    if is_int8 or job == "down_backward":
+    if job == "quantizing_gate_up":  # its rotation is a floating sum
+        return LARGE[architecture][job]
+    if job not in ("matmul", "gate_up"):
         return choose(architecture, job, rows, columns, depth, is_regular)
     if architecture == INTERPRETER:
         return choose(architecture, job, 32, columns, depth, is_regular)
@@ -115,6 +173,20 @@ def for_product(
     # One large tile across, as a router would have, leaves a small batch to one multiprocessor.
     rows = large.rows if columns > large.columns else 0
     return choose(architecture, job, rows, columns, depth, is_regular)
+
+
+def holds_rows(architecture: str, width: int, parts: int) -> bool:
+    """Whether `gate_up` has a tile in which it can rotate and round whole rows of `width`."""
+    tile = LARGE.get(architecture, {}).get("quantizing_gate_up")
+    return tile is not None and width == BLOCK and tile.columns == parts * width
+
+
+def with_fewer_sums(tile: Tile) -> Tile:
+    """For an epilogue that needs more registers than the usual one: a multiprocessor then holds
+    no more than 128 x 128 sums."""
+    if tile.rows * tile.columns * tile.resident <= 128 * 128:
+        return tile
+    return tile._replace(columns=min(tile.columns, 128), warps=8, resident=1, strips=4)
 
 
 def for_weight_gradient(
@@ -135,23 +207,41 @@ class QuantizingTile(NamedTuple):
     stages: int
 
 
+QuantizingJob = Literal["rows", "transposed", "columns"]
+# For aligned 16-bit values. `for_quantizing` shares out a tile's lines among rows and blocks.
+_SHALLOW: dict[QuantizingJob, QuantizingTile] = {
+    "rows": QuantizingTile(64, 1, 4, 2),
+    "transposed": QuantizingTile(64, 1, 4, 3),
+    "columns": QuantizingTile(64, 1, 4, 2),
+}
+# Two blocks are on their way. For columns that takes five stages, since addresses are loaded first.
+_DEEP: dict[QuantizingJob, QuantizingTile] = _SHALLOW | {
+    "rows": QuantizingTile(64, 1, 4, 3),
+    "columns": QuantizingTile(64, 1, 4, 5),
+}
+QUANTIZING = {name: _DEEP if name.startswith("sm_") else _SHALLOW for name in LARGE}
+
+
 def for_quantizing(
     architecture: str, depth: int, itemsize: int, is_aligned: bool, is_transposed: bool
 ) -> QuantizingTile:
     """The rotation is a floating sum, so for batch invariance this ignores the number of rows."""
     # Where columns lie apart, neighbouring rows are what can be read together.
     blocks = 1 if is_transposed else triton.next_power_of_2(-(-depth // BLOCK))
+    stages = 2
     if architecture == INTERPRETER:
         lines, warps = min(512, 128 * blocks), 1
+    elif is_aligned and not depth % BLOCK and itemsize == 2:
+        job: QuantizingJob = "transposed" if is_transposed else "rows"
+        lines, _, warps, stages = QUANTIZING.get(architecture, _SHALLOW)[job]
     elif is_aligned and not depth % BLOCK:
         # float32 is rotated in three pieces, which take more registers.
         has_room = architecture in ("sm_90", *BLACKWELL) and not is_transposed and blocks <= 64
-        lines, warps = (64, 4) if itemsize == 2 or has_room or "gfx" in architecture else (32, 8)
+        lines, warps = (64, 4) if has_room or "gfx" in architecture else (32, 8)
     else:
         is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
         lines, warps = 32 if is_wide else 16, 8
     blocks = min(blocks, lines)
-    stages = 3 if is_transposed and lines == 64 and itemsize == 2 else 2
     return QuantizingTile(lines // blocks, blocks, warps, stages)
 
 
@@ -161,5 +251,4 @@ def for_columns(architecture: str, width: int, itemsize: int) -> QuantizingTile:
         return QuantizingTile(min(512, triton.next_power_of_2(width)), 1, 1, 1)
     if width % ALIGNMENT or itemsize > 2:
         return QuantizingTile(16, 1, 8, 1)
-    # Addresses are loaded before their rows, so five stages keep two blocks on their way.
-    return QuantizingTile(64, 1, 4, 5 if architecture in _ROOMY else 2)
+    return QUANTIZING.get(architecture, _SHALLOW)["columns"]

@@ -80,16 +80,15 @@ def test_the_large_tiles_match_the_loop(backend, monkeypatch, precision, limit):
     problem = Problem.make(*sizes, torch.bfloat16)
     assert_within(problem.run(backend=backend, precision=precision), problem.wanted(), limit)
 
-    jobs = {name: name for name in ("gate_up", "matmul", "down_backward")}
-    if precision == "int8_full":
-        jobs["int8_weight_gradient"] = "sum_int8_outer_products"
-    else:
-        jobs["weight_gradient"] = "sum_outer_products"
-    architecture = kernels._launch.architecture
-    if precision == "float" or architecture not in tiles.WITH_SLOW_INT8:
-        for job, name in jobs.items():
-            tile = tiles.LARGE.get(architecture, {}).get(job, tiles.SMALL)
-            assert (name, tile.rows, tile.columns) in launched
+    forward, backward = ("int8_" * is_int8 for is_int8 in (precision != "float", "full" in precision))
+    for job, name in {
+        f"{forward}gate_up": "gate_up",
+        f"{forward}matmul": "matmul",
+        f"{backward}down_backward": "down_backward",
+        f"{backward}weight_gradient": f"sum_{backward}outer_products",
+    }.items():
+        tile = tiles.LARGE.get(kernels._launch.architecture, {}).get(job, tiles.SMALL)
+        assert (name, tile.rows, tile.columns) in launched
 
 
 @on_triton
@@ -107,9 +106,9 @@ def test_a_large_weight_gradient_without_a_gather(backend, dtype):
 
 
 def test_a_gpu_with_slow_int8_warns_once_and_only_of_int8():
-    from moe_layer.kernels.triton.products import _warn_of_slow_int8
+    from moe_layer.kernels.triton.advice import _warn_once
 
-    _warn_of_slow_int8.cache_clear()
+    _warn_once.cache_clear()
     x, weights = torch.randn(4, 16), torch.randn(1, 16, 16)
     rest = weights, torch.tensor([0, 4]), torch.float32
     with warnings.catch_warnings(record=True) as caught:
@@ -208,7 +207,8 @@ def test_the_number_of_rows_chooses_nothing_that_orders_a_floating_sum(
         class Recorder(Launcher):
             def __call__(self, kernel, grid, *arguments, **options):
                 # Integer sums have no order, and without fusion neither have their epilogues.
-                is_exact = arguments[0].dtype == torch.int8 and not options["enable_fp_fusion"]
+                dtype = getattr(arguments[0], "base", arguments[0]).dtype
+                is_exact = dtype == torch.int8 and not options["enable_fp_fusion"]
                 seen.append((kernel.__name__, None if is_exact else options))
 
         kernels = TritonKernels(Recorder(torch.get_default_device(), architecture, 8))
