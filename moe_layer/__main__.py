@@ -78,6 +78,7 @@ def plan(args: argparse.Namespace) -> None:
             getattr(torch, args.dtype),
             config.precision,
             config.batch_invariant,
+            machine.is_gpu,
         )
         traffic = cost.even_traffic(args.tokens, config.num_experts, config.top_k, ranks)
         chosen = [

@@ -144,7 +144,7 @@ def ids_in_range(name: str, ids: Tensor, limit: int | None, on_device: bool = Fa
     """In [0, limit), or -1. `on_device` makes it an assertion that the host does not wait for."""
     if on_device and limit is not None:
         message = f"{name} must be in [0, {limit}), or -1 for an unused slot"
-        torch._assert_async(((ids >= -1) & (ids < limit)).all(), message)
+        torch._assert_async((ids.clamp(-1, limit - 1) == ids).all(), message)
     elif ids.numel():
         low, high = map(int, torch.aminmax(ids))
         id_bounds(name, low, high, limit)

@@ -15,9 +15,10 @@ from . import checks
 from .autograd import invariant, operators
 from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
+from .autograd.routing_weights import RoutingWeights
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
-from .kernels import routing, select, sum_dtype
+from .kernels import Kernels, routing, select, sum_dtype
 from .replay import replayed
 from .sharding.initialization import draw_seed, fill_like_linear_
 from .sharding.local_shard import local_shard, overwriting
@@ -147,16 +148,19 @@ class Router(nn.Module):
     def _route(self, x_TH: Tensor, mask_T: Tensor | None) -> Routing:
         config = self.config
         logits_TE = self._logits(x_TH)
-        chosen_TK = replayed(self._choose(logits_TE.detach()), logits_TE.detach())
+        # A tracer sees torch's operators, and fuses them itself.
+        kernels = None if is_tracing() else select(config.backend, x_TH.device, logits_TE.dtype)
+        chosen_TK = replayed(self._choose(kernels, logits_TE.detach()), logits_TE.detach())
         # NaN and Inf must stay visible, so such a token goes to no zero expert and is not dropped.
         if config.zero_experts or config.capacity_factor is not None:
             finite_T1 = logits_TE.detach().isfinite().all(1, keepdim=True)
         if config.zero_experts:
             chosen_TK = chosen_TK.where(finite_T1, torch.arange(config.top_k, device=x_TH.device))
-        probs_TK = self._weigh(logits_TE, chosen_TK)
+        probs_TK = self._weigh(kernels, logits_TE, chosen_TK)
 
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
-        counts_E = routing.count_routes(ids_TK, len(self.weight))
+        count = routing.count_routes if kernels is None else kernels.count_routes
+        counts_E = count(ids_TK, len(self.weight))
         dropped = counts_E.new_zeros(1)
         if config.capacity_factor is not None:
             capacity = routing.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
@@ -198,26 +202,25 @@ class Router(nn.Module):
         """Scores divided by their row's sum, safe from underflow."""
         return (logits if self.config.score == "softmax" else F.logsigmoid(logits)).softmax(1)
 
-    def _choose(self, logits_TE: Tensor) -> Tensor:
-        config = self.config
+    def _choose(self, kernels: Kernels | None, logits_TE: Tensor) -> Tensor:
+        config, top_k = self.config, routing.top_k if kernels is None else kernels.top_k
         if self.expert_bias is None and config.num_groups == 1:
-            return self._top_k(logits_TE)
+            return top_k(logits_TE, config.top_k)
         scores_TE = self._scores(logits_TE)
         if self.expert_bias is not None:
             scores_TE += self.expert_bias
         if config.num_groups == 1:
-            return self._top_k(scores_TE)
+            return top_k(scores_TE, config.top_k)
         return routing.top_k_in_groups(
-            scores_TE, config.top_k, config.num_groups, config.top_groups
+            scores_TE, config.top_k, config.num_groups, config.top_groups, top_k
         )
 
-    def _top_k(self, scores_TE: Tensor) -> Tensor:
-        if is_tracing():
-            return routing.top_k(scores_TE, self.config.top_k)
-        kernels = select(self.config.backend, scores_TE.device, scores_TE.dtype)
-        return kernels.top_k(scores_TE, self.config.top_k)
-
-    def _weigh(self, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
+    def _weigh(self, kernels: Kernels | None, logits_TE: Tensor, chosen_TK: Tensor) -> Tensor:
+        config = self.config
+        fused = None if kernels is None else kernels.routing_weights_kernel(logits_TE)
+        if fused is not None and not config.batch_invariant:
+            weighting = routing.Weighting(config.score, config.renormalize, config.routing_scale)
+            return RoutingWeights.apply(fused, weighting, logits_TE, chosen_TK)
         if self.config.renormalize:
             logits_TK = routing.pick(logits_TE, chosen_TK)
             probs_TK = self._invariant_scores(self._shares(logits_TK), logits_TK, as_shares=True)

@@ -233,7 +233,8 @@ class _Receive(torch.autograd.Function):
         table, dtype = plan.waves[0].copies, drows.dtype
         wide = sum_dtype(dtype if dprobs is None else torch.promote_types(dtype, dprobs.dtype))
         with opening_backward(call, "combine"):
-            sums = gradient_sums(drows, table.num_tokens, table.top_k, call.needs, wide)
+            shape = table.num_tokens, table.top_k
+            sums = gradient_sums(plan.kernels, drows, *shape, call.needs, wide)
         transfer = Transfer(call, plan, "backward", None, sums, dtype)
         wanted = [] if sums.rows is None else [drows]
         wanted += [] if sums.probs is None or dprobs is None else [dprobs]

@@ -11,59 +11,31 @@ any of its experts. The combine has two forms:
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import Int8Rows, Kernels, Rows, Weights
+from ..kernels import Int8Rows, Kernels, Rows, TokenSums, Weights
+from ..kernels.wire import Field, empty_rows, row_fields, unpack_rows
 from ..torch_support import span
 from .counts import Call, Counts, Wave, sort_counted
-from .exchange import Arrival, Outgoing, Sums
+from .exchange import Arrival, Outgoing, Sums, Total
 from .transport import Handle
-
-_ALIGNMENT = 8
-
-
-class Field(NamedTuple):
-    """Some columns of a row on the wire."""
-
-    dtype: torch.dtype
-    width: int
-
-    @property
-    def padded_bytes(self) -> int:
-        return -(-self.width * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-
-
-def row_fields(dtype: torch.dtype, width: int, int8: bool) -> list[Field]:
-    """Of a token or a gradient: its values, and their scale if they are int8."""
-    return [Field(torch.int8, width), Field(torch.float32, 1)] if int8 else [Field(dtype, width)]
-
-
-def row_bytes(fields: Sequence[Field]) -> int:
-    return sum(field.padded_bytes for field in fields)
 
 
 def _columns_of(rows: Rows) -> list[Tensor]:
     return [rows.values, rows.scales[:, None]] if isinstance(rows, Int8Rows) else [rows]
 
 
-def _pack(columns: Sequence[Tensor], fields: Sequence[Field]) -> Tensor:
-    """[rows, bytes] from matrices of equal height, each converted to its field's dtype."""
-    rows = columns[0].new_empty(len(columns[0]), row_bytes(fields), dtype=torch.uint8)
-    for place, column in zip(_unpack(rows, fields), columns, strict=True):
-        place.copy_(column)
+def _packed(results: Sequence[Total], fields: Sequence[Field]) -> Tensor:
+    """Sums are written straight into the rows that are sent."""
+    rows = empty_rows(results[0].shape[0], fields, results[0].device)
+    for place, result in zip(unpack_rows(rows, fields), results, strict=True):
+        if isinstance(result, TokenSums):
+            result.write(place)
+        else:
+            place.copy_(result)
     return rows
-
-
-def _unpack(rows: Tensor, fields: Sequence[Field]) -> list[Tensor]:
-    """A view of each field."""
-    columns, start = [], 0
-    for field in fields:
-        columns.append(rows.view(field.dtype).narrow(1, start // field.dtype.itemsize, field.width))
-        start += field.padded_bytes
-    return columns
 
 
 def per_route(kernels: Kernels, counts: Counts, wave: Wave) -> Wave:
@@ -143,23 +115,25 @@ class AllToAllExchange:
         if wave >= self.waves or self._outgoing is None:
             return
         (rows, ids, probs), cut = self._outgoing, self._plan.waves[wave]
-        columns = [column for column in (ids, probs) if column is not None] + _columns_of(rows)
+        columns = _columns_of(rows) + [column for column in (probs, ids) if column is not None]
         fields = [Field(torch.int32 if c is ids else c.dtype, c.shape[1]) for c in columns]
-        packed = _pack([column[cut.tokens] for column in columns], fields)
-        if cut.copies is not None:
-            packed = packed.index_select(0, cut.copies.tokens)
+        columns = [column[cut.tokens] for column in columns]
+        if cut.copies is None:
+            packed = _packed(columns, fields)
+        else:
+            packed = self._plan.kernels.pack_rows(columns, fields, cut.copies.tokens)
         handle = self._transfer(packed, cut.send_counts, cut.receive_counts, "dispatch")
         self._arriving[wave] = fields, handle
 
     def wait_dispatch(self, wave: int) -> Arrival:
         assert self._outgoing is not None
         plan, (fields, handle), own = self._plan, self._arriving.pop(wave), self._outgoing
-        columns, routes = _unpack(handle.wait(), fields), None
+        columns, routes = unpack_rows(handle.wait(), fields), None
         if own.expert_ids is not None:
-            local_ids = columns.pop(0) - plan.call.transport.rank * plan.local_experts
+            local_ids = columns.pop() - plan.call.transport.rank * plan.local_experts
             count = sum(plan.waves[wave].routes_received)
             routes = sort_counted(plan.kernels, local_ids, plan.local_experts, count)
-        probs = None if own.probs is None else columns.pop(0)
+        probs = None if own.probs is None else columns.pop()
         if isinstance(own.rows, Int8Rows):
             return Arrival(Int8Rows(columns[0], columns[1][:, 0], own.rows.rotated), probs, routes)
         return Arrival(columns[0], probs, routes)
@@ -168,12 +142,13 @@ class AllToAllExchange:
         height = sum(self._combines[wave].receive_counts)
         return [(height, sums.shape[1]) for sums in self._sums]
 
-    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+    def start_combine(self, wave: int, results: Sequence[Total]) -> None:
         if not self._sums:
             return
         if self._int8_combine:
+            assert isinstance(results[0], Tensor)
             results = _columns_of(self._plan.kernels.quantize(results[0], self._plan.rotate))
-        cut, rows = self._combines[wave], _pack(results, self._result_fields)
+        cut, rows = self._combines[wave], _packed(results, self._result_fields)
         handle = self._transfer(rows, cut.receive_counts, cut.send_counts, "combine")
         self._returning.append((cut, handle))
 
@@ -181,17 +156,22 @@ class AllToAllExchange:
         plan = self._plan
         while len(self._returning) > leave:
             cut, handle = self._returning.popleft()
-            results = _unpack(handle.wait(), self._result_fields)
+            results = unpack_rows(handle.wait(), self._result_fields)
             with span(f"{self._direction} sum of results"):
                 if self._int8_combine:
                     rounded = Int8Rows(results[0], results[1][:, 0], plan.rotate)
                     results = [plan.kernels.dequantize(rounded, plan.dtype)]
-                slots = None if cut.copies is None else cut.copies.slots
                 for rows, sums in zip(results, self._sums, strict=True):
-                    if slots is None:
-                        sums.copy_(rows)
-                    else:
-                        plan.kernels.sum_rows(rows, slots, None, sums[cut.tokens])
+                    self._add(rows, cut, sums)
+
+    def _add(self, rows: Tensor, wave: Wave, sums: Total) -> None:
+        if isinstance(sums, TokenSums):
+            assert wave.copies is not None
+            sums.add_rows(rows, wave.copies, wave.tokens)
+        elif wave.copies is None:
+            sums.copy_(rows)
+        else:
+            self._plan.kernels.sum_rows(rows, wave.copies.slots, None, sums[wave.tokens])
 
     def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
         return usual

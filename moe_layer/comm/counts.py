@@ -141,10 +141,7 @@ class _ByRange(NamedTuple):
 
 def sort_counted(kernels: Kernels, ids: Tensor, groups: int, rows: int) -> Routes:
     """`sort_routes` where the host knows the number of rows, and so need not ask the device."""
-    routes = kernels.sort_routes(ids, groups, spare=True)
-    if len(routes) == rows:
-        return routes
-    return Routes(routes.order[:rows].clone(), routes.offsets, routes.num_tokens, routes.top_k)
+    return kernels.sort_routes(ids, groups, spare=True).without_spare_rows(rows)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..kernels import Kernels, Routes, Rows, Weights
+from ..kernels import Kernels, Routes, Rows, TokenSums, Weights
 from .counts import Counts
 from .header import Settings
 from .transport import GroupTransport
@@ -36,10 +36,14 @@ class Arrival(NamedTuple):
     routes: Routes | None = None  # the slots of that table that are for this rank's experts
 
 
+# Rows that a combine sends, or adds to. `TokenSums` are rounded only once they are complete.
+Total = TokenSums | Tensor
+
+
 class Sums(NamedTuple):
     """What a combine adds to, with a line for each token. What is None does not travel."""
 
-    rows: Tensor | None = None  # y or dx
+    rows: Total | None = None  # y or dx
     probs: Tensor | None = None  # dprobs
 
 
@@ -53,7 +57,7 @@ class Exchange(Protocol):
 
     def wait_dispatch(self, wave: int) -> Arrival: ...
 
-    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+    def start_combine(self, wave: int, results: Sequence[Total]) -> None:
         """Starts sending back one result for each of the `Sums` that is not None."""
 
     def wait_combine(self, leave: int = 0) -> None:

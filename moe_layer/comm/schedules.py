@@ -8,8 +8,6 @@ waves, so they issue the same collectives in the same order, whatever their toke
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
-from torch import Tensor
-
 Strategy = Literal["auto", "alltoall", "mc2", "fused"]
 
 
@@ -22,7 +20,7 @@ class Transfers(Protocol):
 
     def wait_dispatch(self, wave: int) -> Any: ...
 
-    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None: ...
+    def start_combine(self, wave: int, results: Sequence[Any]) -> None: ...
 
     def wait_combine(self, leave: int = 0) -> None: ...
 
@@ -31,7 +29,7 @@ class ExpertWork(Protocol):
     def overlap_dispatch(self) -> None:
         """Work that needs no row from another rank."""
 
-    def compute(self, wave: int, arrival: Any) -> Sequence[Tensor]:
+    def compute(self, wave: int, arrival: Any) -> Sequence[Any]:
         """The experts' results for the rows of a wave."""
 
     def overlap_combine(self) -> None:

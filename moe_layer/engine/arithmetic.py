@@ -24,12 +24,14 @@ from ..kernels import (
     Routes,
     Rows,
     Stack,
+    TokenSums,
     WeightList,
     Weights,
     shape_proxy,
     sum_dtype,
 )
 from ..kernels.invariant import InvariantActivation
+from ..kernels.sums import ALL_TOKENS
 from ..torch_support import span
 from .options import Int8Use, Options
 from .pack_cache import reused
@@ -90,6 +92,18 @@ class ComputeConfig(NamedTuple):
         if isinstance(weights, PackedWeights):
             return weights
         return self.kernels.pack(weights, self.options.rotate, gated)
+
+    def converted(
+        self, weights: Weights, int8: bool, dtype: torch.dtype, gated: bool = False
+    ) -> Weights:
+        """Weights for several GEMMs: packed if the rows are `int8`, or else as rows of `dtype` need
+        them. A released pack's transpose goes through floats to be packed again."""
+        if not int8 or (isinstance(weights, PackedWeights) and weights.transposed):
+            weights = self.kernels.floating_weights(weights, dtype)
+        return self.packed(weights, gated) if int8 else weights
+
+    def is_cut(self, routes: Routes) -> bool:
+        return len(routes) > (self.max_part_rows or len(routes))
 
     def narrow(
         self, rows: Rows, factor: Weights, offsets: Tensor, gather: Tensor | None = None
@@ -171,45 +185,52 @@ class ExpertsForward:
     """Runs batches through the experts. `saves` says whether a backward pass will follow."""
 
     def __init__(self, config: ComputeConfig, weights: ExpertWeights, saves: bool) -> None:
-        self._config, self._weights = config, weights
+        self.config, self._weights = config, weights
         self._saves_z = saves and not config.options.recompute
 
-    def pack(self) -> None:
-        """Quantises the weights once, where several batches will meet each expert."""
-        config, (gate_up, down, *_) = self._config, self._weights
-        if config.options.int8.forward:
-            with span("forward weight packing"):
-                gate_up, down = config.packed(gate_up, config.activation.gated), config.packed(down)
-                self._weights = self._weights._replace(gate_up=gate_up, down=down)
+    def convert_weights(self) -> None:
+        """Quantises or casts them once, where several batches will meet each expert."""
+        config, (gate_up, down, *_) = self.config, self._weights
+        int8, gated = config.options.int8.forward, config.activation.gated
+        with span("forward weight packing"):
+            gate_up = config.converted(gate_up, int8, config.dtype, gated)
+            down = config.converted(down, int8, config.dtype)
+        self._weights = self._weights._replace(gate_up=gate_up, down=down)
+
+    def _parts(self, batch: Batch, rows: range | None = None) -> Iterator[Part]:
+        # A part quantises only the experts that it meets, but would cast them all.
+        if self.config.is_cut(batch.routes) and not self.config.options.int8.forward:
+            self.convert_weights()
+        return batch.parts(self.config.max_part_rows, rows)
 
     def batch(self, x: Rows, probs_TK: Tensor, routes: Routes) -> Batch:
         """With room for z, which `add` or `put` fills."""
-        z, config = None, self._config
+        z, config = None, self.config
         if self._saves_z:
             dtype = z_dtype(config.dtype, config.options.int8)
             z = probs_TK.new_empty(len(routes), self._weights.gate_up.shape[1], dtype=dtype)
         return Batch(x, routes, routes.pick(probs_TK), z)
 
-    def add(self, batch: Batch, sums_TH: Tensor, rows: range | None = None) -> None:
-        """Adds the outputs of the batch's routes, or of a run of them, to their tokens' sums."""
-        config, kernels = self._config, self._config.kernels
+    def add(
+        self, batch: Batch, sums: TokenSums, tokens: slice = ALL_TOKENS, rows: range | None = None
+    ) -> None:
+        """Adds the outputs of the batch's routes, or of a run of them, to its `tokens`' sums."""
+        config = self.config
         assert batch.x is not None
-        for part in batch.parts(config.max_part_rows, rows):
+        for part in self._parts(batch, rows):
             with span("forward experts"):
                 hidden, _ = config.first_layer(batch.x, self._weights, part, self._saves_z)
                 products = self._second_layer(hidden, part)
                 if config.options.batch_invariant:
-                    outputs = self._outputs(products, part.routes)
-                    kernels.sum_rows(outputs, part.routes.slots, None, sums_TH)
+                    sums.add_rows(self._outputs(products, part.routes), part.routes, tokens)
                 else:
-                    for operand, weights in products:
-                        kernels.matmul_sum(operand, weights, part.routes, sums_TH)
+                    sums.add_products(config.kernels, products, part.routes, tokens)
 
     def put(self, batch: Batch, out_RH: Tensor) -> None:
         """`add` without the sum: `out_RH` gets a row for each route, by token and then by k."""
-        config, places = self._config, batch.routes.order.argsort().argsort()
+        config, places = self.config, batch.routes.order.argsort().argsort()
         assert batch.x is not None
-        for part in batch.parts(config.max_part_rows):
+        for part in self._parts(batch):
             with span("forward experts"):
                 hidden, _ = config.first_layer(batch.x, self._weights, part, self._saves_z)
                 outputs = self._outputs(self._second_layer(hidden, part), part.routes)
@@ -217,7 +238,7 @@ class ExpertsForward:
 
     def _second_layer(self, hidden: Rows, part: Part) -> _Products:
         """The products whose sum is the routes' outputs."""
-        config, weights = self._config, self._weights
+        config, weights = self.config, self._weights
         products: _Products = [(hidden, config.weights_for(hidden, weights.down))]
         if weights.down_a is not None and weights.down_b is not None:
             low = config.low_rank(hidden, weights.down_a, part.routes.offsets)
@@ -228,7 +249,7 @@ class ExpertsForward:
 
     def _outputs(self, products: _Products, routes: Routes) -> Tensor:
         """Each route's output, rounded as for the wire whether it will travel or not."""
-        kernels, dtype = self._config.kernels, self._config.dtype
+        kernels, dtype = self.config.kernels, self.config.dtype
         wide = dtype if len(products) == 1 else sum_dtype(dtype)
         terms = (kernels.matmul(*product, routes.offsets, wide) for product in products)
         return reduce(Tensor.add_, terms).to(dtype)
@@ -238,9 +259,9 @@ class WeightGradients:
     """The wgrad of the weights named in `wanted`, put off so that it can cover a transfer, or wait
     for a later pass. It collects the operands of each part, and multiplies them in one go.
 
-    Once the operands hold more than `max_bytes`, they are summed early into fp32 or wider. Either
-    way a gradient is rounded to its weight's dtype only once. A weight for which `buffers` gives
-    any gets its sums added to those instead.
+    Before the operands would hold more than `max_bytes`, they are summed early into fp32 or wider.
+    Either way a gradient is rounded to its weight's dtype only once. A weight for which `buffers`
+    gives any gets its sums added to those instead.
     """
 
     def __init__(
@@ -265,13 +286,18 @@ class WeightGradients:
     def wants(self, *names: str) -> bool:
         return any(name in self._wanted for name in names)
 
-    def defer(self, terms: Mapping[str, OuterProduct]) -> None:
-        for name, pending in self._terms.items():
-            term = terms[name]
-            pending.append(term)
-            self._held_bytes |= {t.data_ptr(): t.nbytes for t in (term.left, term.right)}
-        if self._max_bytes is not None and sum(self._held_bytes.values()) > self._max_bytes:
+    def defer(self, terms: Mapping[str, OuterProduct], free: Sequence[Tensor | None]) -> None:
+        """Holding the operands in `free` costs nothing. Room is made before terms are added, so
+        that a lone part, however large, is multiplied straight into the gradient's dtype."""
+        wanted = [terms[name] for name in self._terms]
+        sizes = {t.data_ptr(): t.nbytes for term in wanted for t in (term.left, term.right)}
+        sizes |= {t.data_ptr(): 0 for t in free if t is not None}
+        most = self._max_bytes
+        if most is not None and sum((self._held_bytes | sizes).values()) > most:
             self._flush(last=False)
+        self._held_bytes |= sizes
+        for pending, term in zip(self._terms.values(), wanted, strict=True):
+            pending.append(term)
 
     def finish(self) -> list[Tensor | None]:
         """In the order of `ExpertWeights.flatten`. An expert without routes gets zeros."""
@@ -323,31 +349,57 @@ class ExpertsBackward:
     def __init__(
         self, config: ComputeConfig, weights: ExpertWeights, gradients: WeightGradients
     ) -> None:
-        self._config, self._weights, self._gradients = config, weights, gradients
+        self.config, self._weights, self._gradients = config, weights, gradients
         self._gate_up_LHZ, self._down_LIH = weights.gate_up.mT, weights.down.mT
+        self._is_converted = False
 
-    def pack(self, wants_dx: bool) -> None:
-        """Quantises the weights once, where several batches will meet each expert."""
-        packed = self._config.packed
-        if self._config.options.int8.dgrad and wants_dx:
-            with span("backward weight packing"):
-                self._gate_up_LHZ, self._down_LIH = map(packed, (self._gate_up_LHZ, self._down_LIH))
+    def convert_weights(self, wants_dx: bool) -> None:
+        """Quantises or casts them once, where several GEMMs will read each expert."""
+        config, int8 = self.config, self.config.options.int8
+        if self._is_converted:
+            return
+        self._is_converted, dtype = True, backward_dtype(config.kernels, int8, config.dtype)
+        with span("backward weight packing"):
+            if config.options.recompute and not int8.forward:
+                gate_up = config.converted(self._weights.gate_up, False, dtype)
+                self._weights, self._gate_up_LHZ = (
+                    self._weights._replace(gate_up=gate_up),
+                    gate_up.mT,
+                )
+            elif wants_dx:
+                self._gate_up_LHZ = config.converted(self._gate_up_LHZ, int8.dgrad, dtype)
+            if wants_dx or not int8.dgrad:
+                self._down_LIH = config.converted(self._down_LIH, int8.dgrad, dtype)
 
     def _floating(self, rows: Rows) -> Tensor:
-        kernels, options = self._config.kernels, self._config.options
-        dtype = backward_dtype(kernels, options.int8, self._config.dtype)
+        kernels, options = self.config.kernels, self.config.options
+        dtype = backward_dtype(kernels, options.int8, self.config.dtype)
         return kernels.dequantize(rows, dtype) if isinstance(rows, Int8Rows) else rows.to(dtype)
 
-    def add(self, batch: Batch, dy: Rows, dx: Tensor | None, dprobs_TK: Tensor | None) -> None:
-        """Adds to those of the batch's gradients that are given. dy is a `dgrad_operand`."""
+    def add(
+        self,
+        batch: Batch,
+        dy: Rows,
+        dx: TokenSums | None,
+        dprobs_TK: Tensor | None,
+        own_tokens: slice | None = None,
+    ) -> None:
+        """Adds to those of the gradients that are given. dy is the batch's `dgrad_operand`. If the
+        batch is no wave, `own_tokens` are its lines in the gradients."""
         if not len(batch.routes):
             return
-        config = self._config
+        config, tokens = self.config, own_tokens or ALL_TOKENS
+        dprobs_TK = None if dprobs_TK is None else dprobs_TK[tokens]
+        reads_again = config.options.recompute or config.is_cut(batch.routes)
+        if reads_again and not config.options.int8.dgrad:
+            self.convert_weights(dx is not None)
         with span("backward experts"):
             floats = self._floating(dy)
             both = _Gradient(dy if config.options.int8.dgrad else floats, floats)
             reads_x = self._gradients.wants("gate_up", "gate_up_a", "gate_up_b")
             x = self._floating(batch.x) if reads_x and batch.x is not None else None
+        # The workspace leaves out what has the size of the input, and what forward has saved.
+        free = (floats, x) if own_tokens else (x if x is batch.x else None,)
         for part in batch.parts(config.max_part_rows):
             with span("backward experts"):
                 if part.z is None and batch.x is not None:
@@ -355,14 +407,14 @@ class ExpertsBackward:
                     part = part._replace(z=z)
                 dz, terms = self._second_layer(part, both, dx is not None, dprobs_TK)
                 if dz is not None:
-                    terms |= self._first_layer(part.routes, x, dz, dx)
-            self._gradients.defer(terms)
+                    terms |= self._first_layer(part.routes, x, dz, dx, tokens)
+            self._gradients.defer(terms, free)
 
     def _second_layer(
         self, part: Part, gradient: _Gradient, wants_dx: bool, dprobs_TK: Tensor | None
     ) -> tuple[Tensor | None, _Terms]:
         """Returns dz, if anything needs it."""
-        config, kernels, weights = self._config, self._config.kernels, self._weights
+        config, kernels, weights = self.config, self.config.kernels, self._weights
         (_, routes, probs, z), dy = part, gradient.floats
         assert z is not None
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.down_a, weights.down_b
@@ -379,7 +431,7 @@ class ExpertsBackward:
             if dprobs_TK is not None:
                 if weights.down_bias is not None:
                     dprobs += config.narrow(dy, weights.down_bias[:, None], offsets, tokens)[:, 0]
-                routes.put(dprobs_TK, dprobs.to(dprobs_TK.dtype))
+                kernels.put(routes, dprobs_TK, dprobs.to(dprobs_TK.dtype))
         else:
             dz, hidden = None, (config.activation(z.to(probs.dtype)) * probs[:, None]).to(dy.dtype)
 
@@ -394,23 +446,24 @@ class ExpertsBackward:
         return dz, terms
 
     def _first_layer(
-        self, routes: Routes, x: Tensor | None, dz: Tensor, dx: Tensor | None
+        self, routes: Routes, x: Tensor | None, dz: Tensor, dx: TokenSums | None, lines: slice
     ) -> _Terms:
-        config, kernels, weights = self._config, self._config.kernels, self._weights
+        config, kernels, weights = self.config, self.config.kernels, self._weights
         offsets, tokens, a, b = routes.offsets, routes.tokens, weights.gate_up_a, weights.gate_up_b
-        terms = {}
+        terms, products = {}, _Products()
         if self._gradients.wants("gate_up_bias"):
             terms["gate_up_bias"] = OuterProduct(dz.new_ones(len(dz), 1), dz, offsets)
         if dx is not None:
             rows = config.dgrad_operand(dz)
-            kernels.matmul_sum(rows, config.weights_for(rows, self._gate_up_LHZ), routes, dx)
+            products.append((rows, config.weights_for(rows, self._gate_up_LHZ)))
         if x is not None:
             terms["gate_up"] = OuterProduct(dz, x, offsets, right_gather=tokens)
         if a is not None and b is not None:
             dlow = config.narrow(dz, b.mT, offsets)
-            if dx is not None:
-                kernels.matmul_sum(dlow, a.mT, routes, dx)
+            products.append((dlow, a.mT))
             if x is not None:
                 terms["gate_up_a"] = OuterProduct(dlow, x, offsets, right_gather=tokens)
                 terms["gate_up_b"] = OuterProduct(dz, config.narrow(x, a, offsets, tokens), offsets)
+        if dx is not None:
+            dx.add_products(kernels, products, routes, lines)
         return terms

@@ -11,12 +11,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..comm.all_to_all import Field, row_bytes, row_fields
 from ..comm.counts import Traffic
 from ..comm.schedules import SCHEDULES, Strategy
 from ..kernels import Precision, sum_dtype
+from ..kernels.wire import Field, row_bytes, row_fields
 from .options import PRECISIONS
 
 # The share of a rank's own routes that forward computes while tokens arrive. The rest covers the
@@ -38,12 +37,16 @@ class Machine(NamedTuple):
     float_ops: float
     weights_per_second: float  # read once more, and laid out for a matmul
     wave_seconds: float  # launching one more wave's kernels and transfers, per direction
+    is_gpu: bool = False  # whose kernels keep other values between them than a CPU's or an NPU's
+    library_share: float = 0.0  # of the device, left to the collective library beside a transfer
 
 
 MACHINES = {
     "cpu": Machine(145e9, 82e9, 3.5e9, 1e-3),  # one Zen 3 core at the benchmarks' shapes
-    "accelerator": Machine(800e12, 450e12, 1e12, 0.1e-3),  # an H100's class, assumed
+    # An H100's class, assumed. 16 of its 132 multiprocessors are left to NCCL.
+    "accelerator": Machine(800e12, 450e12, 1e12, 0.1e-3, True, 16 / 132),
 }
+_OTHER_ACCELERATOR = MACHINES["accelerator"]._replace(is_gpu=False, library_share=0.0)
 
 
 class CostInputs(NamedTuple):
@@ -106,7 +109,7 @@ class _Simulation:
     def wait_dispatch(self, wave: int) -> None:
         self._wait(self._arrivals.popleft())
 
-    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+    def start_combine(self, wave: int, results: Sequence[None]) -> None:
         self._returns.append(self._transfer(self._back))
 
     def wait_combine(self, leave: int = 0) -> None:
@@ -116,7 +119,7 @@ class _Simulation:
     def overlap_dispatch(self) -> None:
         self.now += self._before
 
-    def compute(self, wave: int, arrival: None) -> list[Tensor]:
+    def compute(self, wave: int, arrival: None) -> list[None]:
         self.now += self._per_wave
         return []
 
@@ -125,7 +128,7 @@ class _Simulation:
 
 
 def machine_for(device_type: str) -> Machine:
-    return MACHINES["cpu" if device_type == "cpu" else "accelerator"]
+    return MACHINES.get("accelerator" if device_type == "cuda" else device_type, _OTHER_ACCELERATOR)
 
 
 def even_traffic(tokens: int, num_experts: int, top_k: int, ranks: int) -> Traffic:
@@ -172,6 +175,9 @@ def estimate(
         own = traffic.own_routes / traffic.routes if traffic.routes and not sizes.per_route else 0.0
         own_start = reading + wave if own else 0.0
         remote = (1 - own) / choice.waves
+        # What runs beside a transfer has only the rest of the device. A lone wave has all of it.
+        slower = 1 / (1 - machine.library_share)
+        own, remote = own * slower, remote * (slower if choice.waves > 1 else 1)
         # Int8 weights are packed once, up front, and are cheap to read from then on.
         packed, plain = (reading, reading / 4), (own_start, reading)
         early, again = packed if sizes.int8 else plain
@@ -209,6 +215,12 @@ def workspace_share(workspace_bytes: int) -> int:
     """`fused` gives a third each to the waves in flight, to the routes being multiplied, and to
     those whose weight gradients are still to come."""
     return workspace_bytes // 3
+
+
+def left_over(sizes: CostInputs, share: int, wave_copies: int, wave_routes: int) -> int:
+    """What the largest wave and its routes leave of their two shares."""
+    used = sizes.transient_per_copy * wave_copies, sizes.transient_per_route * wave_routes
+    return sum(max(0, share - size) for size in used)
 
 
 def choose(
@@ -257,7 +269,10 @@ def _fastest(
     choices = [Choice("fused", waves) for waves in _WAVES]
     choices += [] if only_fused else [blocking, Choice("mc2")]
     estimates = {choice: estimate(choice, sizes, traffic, machine, link) for choice in choices}
-    affordable = [c for c in choices if estimates[c].compute <= base * (1 + MAX_OVERHEAD)]
+    # The library's share counts in the total, but not against the limit: alone, it exceeds that.
+    whole = machine._replace(library_share=0.0)
+    limit = base * (1 + MAX_OVERHEAD)
+    affordable = [c for c in choices if estimate(c, sizes, traffic, whole, link).compute <= limit]
     best = min(affordable or choices[:1], key=lambda choice: estimates[choice].total)
     if best == blocking:
         return best, f"overlap would add more than {MAX_OVERHEAD:.0%} to a step's compute"
@@ -276,26 +291,37 @@ def cost_inputs(
     dtype: torch.dtype,
     precision: Precision,
     batch_invariant: bool = False,
+    is_gpu: bool = False,
 ) -> CostInputs:
     wide, z_size = sum_dtype(dtype), projections * expert_size
     token, probs = Field(dtype, hidden_size), Field(wide, top_k)
     int8, int8_backward, _ = PRECISIONS[precision]
-    out = row_bytes([Field(torch.int32, top_k), probs, *row_fields(dtype, hidden_size, int8)])
+    out = row_bytes([*row_fields(dtype, hidden_size, int8), probs, Field(torch.int32, top_k)])
     gradient = row_bytes(row_fields(dtype, hidden_size, int8_backward))
     legs = out, row_bytes([token]), gradient, row_bytes([token, probs])
     # A route's output, a term of it, and its rounded form.
     output = 3 * wide.itemsize * hidden_size if batch_invariant else 0
+    # dy, x and dx in the kernels' own forms.
+    operands = 4 * wide.itemsize * hidden_size
+    # z, dz and the activation, which forward holds twice while it is quantised.
+    intermediates = 2 * wide.itemsize * (z_size + expert_size)
+    if is_gpu and dtype == torch.bfloat16:
+        # Backward is the larger. All is in bf16, and dx is written straight to the wire.
+        operands = 2 * (int8 + int8_backward) * hidden_size
+        # A recomputed z, dz and its int8 form, the activation, and the route's term of dx.
+        intermediates = (4 + int8_backward) * z_size + 2 * expert_size + 2 * hidden_size
+    elif is_gpu:
+        intermediates += wide.itemsize * hidden_size
     return CostInputs(
         legs,
         int8,
         int8_backward,
         weights_per_expert=hidden_size * (z_size + expert_size),
         local_experts=local_experts,
-        # Backward is the larger: two waves each way, as sent and as received; then dy, x and dx
-        # in the kernels' own forms, and the sorting of the ids.
-        transient_per_copy=4 * (legs[2] + legs[3]) + 4 * wide.itemsize * hidden_size + 32 * top_k,
-        # z, dz and the activation, which forward holds twice while it is quantised.
-        transient_per_route=2 * wide.itemsize * (z_size + expert_size) + output,
+        # Backward is the larger: two waves each way, as sent and as received; then the operands,
+        # and the sorting of the ids.
+        transient_per_copy=4 * (legs[2] + legs[3]) + operands + 32 * top_k,
+        transient_per_route=intermediates + output,
         kept_per_route=z_size * (2 if int8 else dtype.itemsize) + 8 + wide.itemsize,
         per_route=batch_invariant,
     )

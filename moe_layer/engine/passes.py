@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..comm.counts import Call, GradNeeds
-from ..comm.exchange import Arrival, Exchange, ExchangePlan, Outgoing, Sums
+from ..comm.exchange import Arrival, Exchange, ExchangePlan, Outgoing, Sums, Total
 from ..comm.header import exchange_status, owing_transfers, sharing_faults
 from ..comm.schedules import SCHEDULES
 from ..comm.transport import Handle
-from ..kernels import Rows, Weights, sum_dtype
+from ..kernels import Kernels, Rows, TokenSums, Weights, sum_dtype
 from ..kernels.flops import counted
 from . import cost
 from .arithmetic import (
@@ -31,6 +31,13 @@ from .arithmetic import (
 )
 from .plan import CallPlan, plan_call
 from .weights import ExpertShard, ExpertWeights, GradientBuffers
+
+
+class Combined(NamedTuple):
+    """Finished `Sums`, with their rows in the tokens' dtype."""
+
+    rows: Tensor | None
+    probs: Tensor | None
 
 
 class Transfer:
@@ -60,12 +67,13 @@ class Transfer:
             with owing_transfers(self.call.transport):
                 self.exchange.start_dispatch(0)
 
-    def wait_combine(self) -> Sums:
-        """The finished sums, with their rows in the tokens' dtype."""
+    def wait_combine(self) -> Combined:
         if self.exchange is not None:
             self.exchange.wait_combine()
         rows, probs = self.sums
-        return Sums(None if rows is None else rows.to(self._dtype), probs)
+        if isinstance(rows, TokenSums):
+            rows = rows.result()
+        return Combined(None if rows is None else rows.to(self._dtype), probs)
 
 
 @contextmanager
@@ -80,10 +88,12 @@ def opening_backward(call: Call, leg: str) -> Iterator[None]:
 
 
 def gradient_sums(
-    like: Tensor, tokens: int, top_k: int, needs: GradNeeds, wide: torch.dtype
+    kernels: Kernels, like: Tensor, tokens: int, top_k: int, needs: GradNeeds, wide: torch.dtype
 ) -> Sums:
-    """Zeros for dx and dprobs, as far as any rank needs them. `like` is as wide as a token."""
-    dx = like.new_zeros(tokens, like.shape[1], dtype=wide) if GradNeeds.ROWS in needs else None
+    """For dx and dprobs, as far as any rank needs them. `like` is as wide as a token."""
+    dx = None
+    if GradNeeds.ROWS in needs:
+        (dx := kernels.token_sums(like, tokens, like.shape[1])).reserve()
     dprobs = like.new_zeros(tokens, top_k, dtype=wide) if GradNeeds.PROBS in needs else None
     return Sums(dx, dprobs)
 
@@ -95,17 +105,42 @@ class _Pass(Transfer):
     that the others count on. A last header tells them, and all raise.
     """
 
+    _experts: ExpertsForward | ExpertsBackward
+
     def __init__(self, plan: CallPlan, direction: str, outgoing: Outgoing, sums: Sums) -> None:
         super().__init__(plan.call, plan.exchange, direction, outgoing, sums, plan.config.dtype)
         self.plan, self.outgoing, self._phase = plan, outgoing, f"{direction} combine"
         self._fault: Exception | None = None
         self._status: Handle[None] | None = None
+        if isinstance(sums.rows, TokenSums):
+            sums.rows.max_held_bytes = plan.max_held_bytes
 
     def _config_for(self, first_weights: Weights) -> ComputeConfig:
         kernels = self.plan.config.kernels
         if self.exchange is not None:
             kernels = self.exchange.kernels(kernels, first_weights)
+        self._kernels = kernels
         return self.plan.config._replace(kernels=counted(kernels))
+
+    def _leaving_room(self, config: ComputeConfig) -> ComputeConfig:
+        return config._replace(kernels=counted(self._kernels.beside_transfers()))
+
+    @contextmanager
+    def _beside_transfers(self, in_flight: bool = True) -> Iterator[None]:
+        """For the experts' work while rows may be travelling."""
+        usual = self._experts.config
+        if in_flight:
+            self._experts.config = self._leaving_room(usual)
+        try:
+            yield
+        finally:
+            self._experts.config = usual
+
+    def _wave_sums(self, like: Tensor, shape: tuple[int, int]) -> TokenSums:
+        """Within a bounded workspace, they hold the outputs of only one part."""
+        sums = self._kernels.token_sums(like, *shape)
+        sums.max_held_bytes = None if self.plan.max_held_bytes is None else 0
+        return sums
 
     @contextmanager
     def _deferring_faults(self) -> Iterator[None]:
@@ -115,7 +150,7 @@ class _Pass(Transfer):
             traceback.clear_frames(fault.__traceback__)  # whose tensors may fill the memory
             self._fault = self._fault or fault
 
-    def _outcome(self, wave: int, results: list[Tensor] | None) -> list[Tensor]:
+    def _outcome(self, wave: int, results: list[Total] | None) -> list[Total]:
         """What a wave's combine sends: its results, or NaN if there are none."""
         assert self.exchange is not None
         if wave == self.exchange.waves - 1:
@@ -123,9 +158,10 @@ class _Pass(Transfer):
             self._status = exchange_status(self.call.transport, step, self._phase, self._fault)
         if results is not None:
             return results
-        sums = (each for each in self.sums if each is not None)
-        shapes = zip(sums, self.exchange.result_shapes(wave), strict=True)
-        return [each.new_full((), torch.nan).expand(shape) for each, shape in shapes]
+        dtype = sum_dtype(self._dtype)
+        device = next((each.device for each in self.sums if each is not None), None)
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        return [nan.expand(shape) for shape in self.exchange.result_shapes(wave)]
 
     def _raise_deferred_fault(self) -> None:
         if (fault := self._fault) is not None:
@@ -134,7 +170,7 @@ class _Pass(Transfer):
                 self.wait_combine()
             raise fault
 
-    def wait_combine(self) -> Sums:
+    def wait_combine(self) -> Combined:
         if self._status is not None and self.exchange is not None:
             self.exchange.wait_combine()
             self._status.wait()
@@ -169,6 +205,8 @@ class BatchLayout(NamedTuple):
 class ForwardPass(_Pass):
     """Making one is the count exchange. The tensors have been checked."""
 
+    _experts: ExpertsForward
+
     def __init__(self, shard: ExpertShard, x: Tensor, expert_ids: Tensor, probs: Tensor) -> None:
         kernels = shard.options.kernels(x.device, x.dtype)
         config = ComputeConfig(kernels, x.dtype, shard.activation, shard.options)
@@ -177,7 +215,8 @@ class ForwardPass(_Pass):
         self.trained, self.gradient_buffers = self.weights.trained, shard.gradient_buffers
         needs = GradNeeds.of(x, probs, weights=bool(self.trained))
         # The largest buffer comes first: a rank that has no room for it can still tell the others.
-        self._y = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype))
+        self._like, self._y = x.new_empty(0), kernels.token_sums(x, *x.shape)
+        self._y.reserve()
         plan = plan_call(shard._replace(weights=self.weights), config, expert_ids, needs)
         with without_autocast(x), owing_transfers(shard.transport):
             outgoing = Outgoing(config.forward_operand(x.detach()), expert_ids, probs.detach())
@@ -188,13 +227,13 @@ class ForwardPass(_Pass):
         """Leaves the last combine in flight. `saves` says whether a backward pass will follow."""
         config = self._config_for(self.weights.gate_up)
         self._experts = experts = ExpertsForward(config, self.weights, saves)
-        with without_autocast(self._y):
+        with without_autocast(self._like):
             if self.plan.exchange is None or self.exchange is None:
                 self._sort_own_routes()
                 if len(self._saved.own) > 1:
-                    experts.pack()
+                    experts.convert_weights()
                 for tokens, batch in self._saved.own:
-                    experts.add(batch, self._y[tokens])
+                    experts.add(batch, self._y, tokens)
             else:
                 with owing_transfers(self.call.transport):
                     SCHEDULES[self.plan.exchange.schedule](self.exchange, self)
@@ -215,32 +254,31 @@ class ForwardPass(_Pass):
             self._saved.own.append((tokens, batch))
 
     def _run_own_routes(self, early: bool) -> None:
-        for _, batch in self._saved.own:
+        for tokens, batch in self._saved.own:
             cut = int(len(batch.routes) * cost.EARLY_SHARE)
             rows = range(cut) if early else range(cut, len(batch.routes))
-            self._experts.add(batch, self._y, rows)
+            self._experts.add(batch, self._y, tokens, rows)
 
     def overlap_dispatch(self) -> None:
-        with self._deferring_faults():
-            self._experts.pack()
+        with self._deferring_faults(), self._beside_transfers():
+            self._experts.convert_weights()
             self._sort_own_routes()
             self._run_own_routes(early=True)
 
-    def compute(self, wave: int, arrival: Arrival) -> Sequence[Tensor]:
+    def compute(self, wave: int, arrival: Arrival) -> Sequence[Total]:
         assert self.exchange is not None
         assert arrival.probs is not None
         assert arrival.routes is not None
-        results, config = None, self.plan.config
+        results: list[Total] | None = None
         if self._fault is None:
-            with self._deferring_faults():
+            with self._deferring_faults(), self._beside_transfers(self.exchange.waves > 1):
                 batch = self._experts.batch(arrival.rows, arrival.probs, arrival.routes)
                 (shape,) = self.exchange.result_shapes(wave)
-                if config.options.batch_invariant:
-                    self._experts.put(
-                        batch, outputs := self._y.new_empty(shape, dtype=config.dtype)
-                    )
+                outputs: Total
+                if self.plan.config.options.batch_invariant:
+                    self._experts.put(batch, outputs := self._like.new_empty(shape))
                 else:
-                    self._experts.add(batch, outputs := self._y.new_zeros(shape))
+                    self._experts.add(batch, outputs := self._wave_sums(self._like, shape))
                 if self.call.needs:
                     self._saved.received.append(batch)
                 results = [outputs]
@@ -248,17 +286,20 @@ class ForwardPass(_Pass):
 
     def overlap_combine(self) -> None:
         if self._fault is None:
-            with self._deferring_faults():
+            with self._deferring_faults(), self._beside_transfers():
                 self._run_own_routes(early=False)
 
 
 class BackwardPass(_Pass):
     """The dgrad of a call. Its wgrad waits in `weight_gradients`, to cover the last combine."""
 
+    _experts: ExpertsBackward
+
     def __init__(self, plan: CallPlan, dy: Tensor, top_k: int) -> None:
         with without_autocast(dy):
             with opening_backward(plan.call, "dispatch"):
-                sums = gradient_sums(dy, len(dy), top_k, plan.call.needs, sum_dtype(dy.dtype))
+                kernels, wide = plan.config.kernels, sum_dtype(dy.dtype)
+                sums = gradient_sums(kernels, dy, len(dy), top_k, plan.call.needs, wide)
                 rows = plan.config.dgrad_operand(dy)
             super().__init__(plan, "backward", Outgoing(rows), sums)
         self._like = dy.new_empty(0)
@@ -279,7 +320,9 @@ class BackwardPass(_Pass):
             weights, self._saved = load()
             config = self._config_for(weights.down.mT)
             max_bytes = self.plan.max_deferred_bytes if may_flush else None
-            self.weight_gradients = WeightGradients(config, weights, trained, buffers, max_bytes)
+            overlaps = self.plan.exchange is not None and self.plan.exchange.schedule != "alltoall"
+            wgrad = self._leaving_room(config) if overlaps else config
+            self.weight_gradients = WeightGradients(wgrad, weights, trained, buffers, max_bytes)
             self._experts = ExpertsBackward(config, weights, self.weight_gradients)
         with without_autocast(self._like):
             if self.plan.exchange is not None and self.exchange is not None:
@@ -292,27 +335,27 @@ class BackwardPass(_Pass):
 
     def _run_own_routes(self) -> None:
         dy: Rows = self.outgoing.rows
+        dx, dprobs = self.sums
+        assert not isinstance(dx, Tensor)
         for tokens, batch in self._saved.own:
-            sums = (None if each is None else each[tokens] for each in self.sums)
-            self._experts.add(batch, rows_in(dy, tokens), *sums)
+            self._experts.add(batch, rows_in(dy, tokens), dx, dprobs, tokens)
 
     def overlap_dispatch(self) -> None:
         if self._fault is None:
-            with self._deferring_faults():
-                self._experts.pack(wants_dx=self.sums.rows is not None)
+            with self._deferring_faults(), self._beside_transfers():
+                self._experts.convert_weights(wants_dx=self.sums.rows is not None)
                 self._run_own_routes()
 
-    def compute(self, wave: int, arrival: Arrival) -> Sequence[Tensor]:
+    def compute(self, wave: int, arrival: Arrival) -> Sequence[Total]:
         assert self.exchange is not None
-        results = None
+        results: list[Total] | None = None
         if self._fault is None:
-            with self._deferring_faults():
-                shapes = iter(self.exchange.result_shapes(wave))
-                sums = [
-                    None if each is None else each.new_zeros(next(shapes)) for each in self.sums
-                ]
-                self._experts.add(self._saved.received[wave], arrival.rows, *sums)
-                results = [each for each in sums if each is not None]
+            with self._deferring_faults(), self._beside_transfers(self.exchange.waves > 1):
+                shapes, (rows, probs) = self.exchange.result_shapes(wave), self.sums
+                dx = None if rows is None else self._wave_sums(self._like, shapes[0])
+                dprobs = None if probs is None else probs.new_zeros(shapes[-1])
+                self._experts.add(self._saved.received[wave], arrival.rows, dx, dprobs)
+                results = [each for each in (dx, dprobs) if each is not None]
         return self._outcome(wave, results)
 
     def overlap_combine(self) -> None:

@@ -29,6 +29,7 @@ class CallPlan(NamedTuple):
     config: ComputeConfig
     local_experts: int
     max_deferred_bytes: int | None  # of wgrad's operands
+    max_held_bytes: int | None  # of the rows that wait to be summed
     exchange: ExchangePlan | None = None  # None on a lone rank
     own_routes: int = 0  # across ranks: of this rank's tokens to its own experts
 
@@ -54,6 +55,7 @@ def plan_call(
     """`needs` are this rank's. All ranks reach the same exchange and the same schedule."""
     transport, options, top_k = shard.transport, shard.options, expert_ids.shape[1]
     experts, hidden_size, expert_size = shard.weights.down.shape
+    machine, workspace = cost.machine_for(expert_ids.device.type), options.workspace_bytes
     sizes = cost.cost_inputs(
         hidden_size,
         expert_size,
@@ -63,8 +65,8 @@ def plan_call(
         config.dtype,
         options.precision,
         options.batch_invariant,
+        machine.is_gpu,
     )
-    machine, workspace = cost.machine_for(expert_ids.device.type), options.workspace_bytes
 
     def choose(traffic: Traffic, never_blocks: bool = False) -> tuple[cost.Choice, int | None]:
         """A schedule, and the bytes that each of its three kinds of buffer may take."""
@@ -82,7 +84,7 @@ def plan_call(
         routes = expert_ids.numel()
         _, share = choose(Traffic(1, routes, routes, 0, 0, routes))
         call = Call(transport, needs if torch.is_grad_enabled() else GradNeeds.NOTHING)
-        return CallPlan(call, in_parts(share), experts, share)
+        return CallPlan(call, in_parts(share), experts, share, share)
 
     vendor = _vendor_offer(shard, config, expert_ids)
     settings = {**_settings(shard, config, expert_ids), **(vendor.settings if vendor else {})}
@@ -96,7 +98,7 @@ def plan_call(
     if vendor is not None:
         unshared = traffic._replace(most_copies=traffic.most_routes)  # there, no copy is shared
         if exchange := vendor.plan(counts, cost.unbounded_bytes(sizes, unshared) <= workspace):
-            return CallPlan(counts.call, config, experts, None, exchange)
+            return CallPlan(counts.call, config, experts, None, None, exchange)
     if options.batch_invariant:
         traffic = traffic._replace(most_copies=counts.most_tokens * top_k)
     with owing_transfers(transport):
@@ -111,7 +113,13 @@ def plan_call(
             wave_rows,
             options.batch_invariant,
         )
-    return CallPlan(counts.call, in_parts(share), experts, share, exchange, counts.own_routes)
+    held = None
+    if share is not None:
+        waves = exchange.waves
+        copies = max(max(sum(wave.send_counts), sum(wave.receive_counts)) for wave in waves)
+        routes = max(counts.own_routes, *(sum(wave.routes_received) for wave in waves))
+        held = cost.left_over(sizes, share, copies, routes)
+    return CallPlan(counts.call, in_parts(share), experts, share, held, exchange, counts.own_routes)
 
 
 def _warn_of_copies(transport: GroupTransport, fingerprints: list[int]) -> None:

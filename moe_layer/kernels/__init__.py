@@ -4,8 +4,9 @@ from .activation import Activation, ActivationName
 from .backends import Backend, select
 from .int8 import Int8Rows, Precision
 from .matrices import PackedWeights, Stack, WeightList, Weights, shape_proxy
-from .protocol import Kernels, OuterProduct, Rows, sum_dtype
+from .protocol import Kernels, OuterProduct, Rows
 from .routes import Routes
+from .sums import TokenSums, sum_dtype
 
 __all__ = [
     "Activation",
@@ -19,6 +20,7 @@ __all__ = [
     "Routes",
     "Rows",
     "Stack",
+    "TokenSums",
     "WeightList",
     "Weights",
     "select",

@@ -17,11 +17,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from . import routing
+from . import routing, wire
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import PackedWeights, Stack, Weights
 from .routes import Routes
+from .sums import TokenSums
 
 Rows = Tensor | Int8Rows
 
@@ -37,13 +38,8 @@ class OuterProduct(NamedTuple):
     right_gather: Tensor | None = None
 
 
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The accumulators' dtype, for operands of this one."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 class Kernels(Protocol):
-    """A back end's kernels. A subclass inherits working defaults for the last four methods."""
+    """A back end's kernels. A subclass inherits working defaults from `top_k` on."""
 
     # The back end, as `select` takes it: "reference", "cpu", "triton" or "ascend".
     name: str
@@ -144,9 +140,40 @@ class Kernels(Protocol):
         """[T, k]: the ids of each row's highest scores, best first. Ties go to the lower id."""
         return routing.top_k(scores_TE, k)
 
+    def routing_weights_kernel(self, logits_TE: Tensor) -> routing.WeightsKernel | None:
+        """One for logits like these, or None if the router is to use torch's operators."""
+        return None
+
+    def count_routes(self, expert_ids: Tensor, num_experts: int) -> Tensor:
+        """[num_experts] int64: how many routes go to each expert. Ids of -1 are left out."""
+        return routing.count_routes(expert_ids, num_experts)
+
     def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
         """`Routes.sort`. `spare` is honoured only by kernels that support padded rows."""
         return Routes.sort(expert_ids, num_experts, spare and self.supports_padded_rows)
+
+    def put(self, routes: Routes, table_TK: Tensor, values_R: Tensor) -> None:
+        """`Routes.put`, into a table whose unused slots are 0."""
+        routes.put(table_TK, values_R)
+
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        """Sums that start at zero, and end with the device and the dtype of `like`."""
+        return TokenSums(self, like, tokens, width)
+
+    def pack_rows(
+        self, columns: Sequence[Tensor], fields: Sequence[wire.Field], gather_R: Tensor
+    ) -> Tensor:
+        """[R, bytes] for a dispatch: row r holds line gather[r] of each matrix, in its field."""
+        return wire.pack_rows(columns, fields, gather_R)
+
+    def floating_weights(self, weights_LND: Weights, dtype: torch.dtype) -> Weights:
+        """What a GEMM with floating rows of `dtype` would first convert the weights to, if to
+        anything. A caller with several such GEMMs converts them once."""
+        return weights_LND
+
+    def beside_transfers(self) -> "Kernels":
+        """Kernels that leave room on the device for the collective library's."""
+        return self
 
     def infer(
         self,

@@ -10,8 +10,9 @@ from . import int8
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import PackedWeights, Stack, Weights, shape_proxy
-from .protocol import Kernels, OuterProduct, Rows, sum_dtype
+from .protocol import Kernels, OuterProduct, Rows
 from .routes import Routes
+from .sums import sum_dtype
 
 # Sums of up to this many products of +-127 stay below 2**24, and so are exact in float32.
 _EXACT_DEPTH = 1024

@@ -1,6 +1,6 @@
 """Routes, the (token, expert) pairs, sorted by expert."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -20,6 +20,7 @@ class Routes:
     offsets: Tensor  # [L + 1] int64
     num_tokens: int
     top_k: int
+    known_slots: Tensor | None = None  # `slots`, if the sort has given them
 
     @staticmethod
     def sort(expert_ids: Tensor, num_experts: int, spare: bool = False) -> "Routes":
@@ -35,6 +36,10 @@ class Routes:
 
     def __len__(self) -> int:
         return len(self.order)
+
+    def without_spare_rows(self, rows: int) -> "Routes":
+        """Given offsets[-1], so that the host need not read it."""
+        return self if len(self) == rows else replace(self, order=self.order[:rows].clone())
 
     def between(self, first: int, last: int) -> "Routes":
         """The routes of rows [first, last), numbered from 0."""
@@ -58,6 +63,8 @@ class Routes:
     @property
     def slots(self) -> Tensor:
         """[num_tokens, top_k]: the inverse permutation, which is each slot's row, or -1."""
+        if self.known_slots is not None:
+            return self.known_slots
         rows = self._unless_spare(torch.arange(len(self), device=self.order.device), -1)
         slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(0, self.order, rows)
         return slots.view(self.num_tokens, self.top_k)

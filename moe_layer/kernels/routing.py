@@ -4,11 +4,27 @@ Nothing here scatters under torch.compile, in forward or in backward. Inductor (
 move the reader of a scattered buffer ahead of the scatter, which loses the router's gradient.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..torch_support import is_tracing
 from .invariant import add_up
+
+
+class Weighting(NamedTuple):
+    """How a token's logits become the weights of its chosen experts."""
+
+    score: str  # "softmax" or "sigmoid"
+    renormalize: bool
+    scale: float
+
+
+# From the logits [T, E] and the chosen ids [T, K], it gives the weights. Given their gradient too,
+# it gives that of the logits.
+WeightsKernel = Callable[[Tensor, Tensor, Weighting, Tensor | None], Tensor]
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -23,7 +39,13 @@ def top_k(scores: Tensor, k: int) -> Tensor:
     return torch.add(-ids, ordered, alpha=2**31).topk(k, dim=1).indices
 
 
-def top_k_in_groups(scores: Tensor, k: int, num_groups: int, top_groups: int) -> Tensor:
+def top_k_in_groups(
+    scores: Tensor,
+    k: int,
+    num_groups: int,
+    top_groups: int,
+    top_k: Callable[[Tensor, int], Tensor] = top_k,
+) -> Tensor:
     """Group-limited `top_k`: only among the `top_groups` groups of experts whose best
     k // top_groups scores have the highest sums."""
     grouped = scores.unflatten(1, (num_groups, -1))

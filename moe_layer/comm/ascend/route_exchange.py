@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...kernels import Int8Rows, Kernels, Weights
+from ...kernels import Int8Rows, Kernels, TokenSums, Weights
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...torch_support import span
-from ..exchange import Arrival, Outgoing, Sums
+from ..exchange import Arrival, Outgoing, Sums, Total
 from ..transport import Handle
 from .route_plan import RoutePlan
 
@@ -25,6 +25,10 @@ def _marks(values: Tensor) -> Tensor:
     return values[:, :_MARKS].float().nan_to_num()
 
 
+def _accumulators(total: Total) -> Tensor:
+    return total.accumulators() if isinstance(total, TokenSums) else total
+
+
 class RouteExchange(ABC):
     """An `Exchange` whose waves are the plan's chunks. Each row that arrives is one route, and so
     is a token with a top_k of 1."""
@@ -36,7 +40,8 @@ class RouteExchange(ABC):
         rows, _, probs_TK = outgoing
         self.waves = len(plan.offsets)
         self._plan, self._direction = plan, direction
-        self._row_sums, self._route_sums = sums
+        self._row_sums = None if sums.rows is None else _accumulators(sums.rows)
+        self._route_sums = sums.probs
         self._weighted, self._int8 = probs_TK is not None, isinstance(rows, Int8Rows)
         self._rotated = isinstance(rows, Int8Rows) and rows.rotated
         self._values = rows.values if isinstance(rows, Int8Rows) else rows
@@ -90,12 +95,12 @@ class RouteExchange(ABC):
         shapes = [] if self._row_sums is None else [(height, self._row_sums.shape[1])]
         return shapes if self._route_sums is None else [*shapes, (height, 1)]
 
-    def start_combine(self, wave: int, results: Sequence[Tensor]) -> None:
+    def start_combine(self, wave: int, results: Sequence[Total]) -> None:
         with span(f"{self._direction} combine: start"):
-            rows = None if self._row_sums is None else results[0]
+            rows = None if self._row_sums is None else _accumulators(results[0])
             self._returning.append((wave, self._send_back(wave, rows)))
         if self._route_sums is not None:
-            self._route_results.append(results[-1])
+            self._route_results.append(_accumulators(results[-1]))
             if wave == self.waves - 1:
                 phase = f"{self._direction} combine"
                 self._numbers_returning = self._plan.send_back(self._route_results, phase)

@@ -1,6 +1,9 @@
 """The kernel protocol in Triton. This side allocates, chooses and launches; it reads no values."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,8 +13,13 @@ from ..int8 import Int8Rows
 from ..matrices import PackedWeights, Stack, Weights
 from ..protocol import Kernels, OuterProduct, Rows
 from ..routes import Routes
-from . import combine, int8_wgrad, products, quantization, wgrad
+from ..routing import WeightsKernel
+from ..sums import TokenSums
+from ..wire import Field
+from . import combine, int8_wgrad, products, quantization, routing, sorting, wgrad, wire
 from .launch import Launcher
+
+_LIBRARY_MULTIPROCESSORS = 16  # that NCCL is taken to use, unless NCCL_MAX_CTAS gives its limit
 
 
 class TritonKernels(Kernels):
@@ -46,7 +54,7 @@ class TritonKernels(Kernels):
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        combine.sum_rows(self._launch, rows_RD, slots_TK, probs_TK, sums_TD)
+        combine.write_sums(self._launch, [(rows_RD, slots_TK)], probs_TK, sums_TD, sums_TD)
 
     def matmul(
         self,
@@ -63,7 +71,7 @@ class TritonKernels(Kernels):
     ) -> None:
         dtype = products.intermediate_dtype(rows_RD, weights_LND)
         terms = self.matmul(rows_RD, weights_LND, routes.offsets, dtype)
-        self.sum_rows(terms, routes.slots, None, sums_TN)
+        self.sum_rows(terms, sorting.slots_of(self._launch, routes), None, sums_TN)
 
     def gate_up(
         self,
@@ -105,3 +113,47 @@ class TritonKernels(Kernels):
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool
     ) -> None:
         int8_wgrad.weight_gradient(self._launch, terms, out_LND, accumulate, rotate)
+
+    def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
+        if not routing.takes(scores_TE):
+            return super().top_k(scores_TE, k)
+        return routing.top_k(self._launch, scores_TE, k)
+
+    def routing_weights_kernel(self, logits_TE: Tensor) -> WeightsKernel | None:
+        return partial(routing.routing_weights, self._launch) if routing.takes(logits_TE) else None
+
+    def count_routes(self, expert_ids: Tensor, num_experts: int) -> Tensor:
+        if not sorting.takes(expert_ids, num_experts):
+            return super().count_routes(expert_ids, num_experts)
+        return sorting.count_routes(self._launch, expert_ids, num_experts)
+
+    def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
+        if not sorting.takes(expert_ids, num_experts):
+            return super().sort_routes(expert_ids, num_experts, spare)
+        routes = sorting.sort_routes(self._launch, expert_ids, num_experts)
+        return routes if spare else routes.without_spare_rows(int(routes.offsets[-1]))
+
+    def put(self, routes: Routes, table_TK: Tensor, values_R: Tensor) -> None:
+        sorting.scatter(self._launch, routes, values_R, table_TK)
+
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        return combine.HeldSums(self, self._launch, like, tokens, width)
+
+    def pack_rows(
+        self, columns: Sequence[Tensor], fields: Sequence[Field], gather_R: Tensor
+    ) -> Tensor:
+        return wire.pack_rows(self._launch, columns, fields, gather_R)
+
+    def floating_weights(self, weights_LND: Weights, dtype: torch.dtype) -> Weights:
+        return products.floating_weights(self._launch, weights_LND, dtype)
+
+    def beside_transfers(self) -> Kernels:
+        return self._on_fewer_multiprocessors
+
+    @cached_property
+    def _on_fewer_multiprocessors(self) -> "TritonKernels":
+        """NCCL's programs take whole multiprocessors. A persistent program that finds none free
+        starts only when another has finished, which would double its kernel's time."""
+        every, limit = self._launch.multiprocessors, os.environ.get("NCCL_MAX_CTAS", "")
+        taken = int(limit) if limit.isdecimal() else _LIBRARY_MULTIPROCESSORS
+        return TritonKernels(replace(self._launch, multiprocessors=every - min(taken, every // 2)))

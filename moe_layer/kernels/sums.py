@@ -1,0 +1,69 @@
+"""The sums of a combine: each token's rows, added in `sum_dtype` and rounded once."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .matrices import Weights
+from .routes import Routes
+
+if TYPE_CHECKING:
+    from .protocol import Kernels, Rows
+
+ALL_TOKENS = slice(None)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The accumulators' dtype, for operands of this one."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class TokenSums:
+    """[T, D] sums, whose result has the device and the dtype of `like`.
+
+    These add each term to accumulators as it comes. A back end's own may instead hold its terms,
+    up to `max_held_bytes`, and write only the result. So a term must not change once it is added.
+    """
+
+    max_held_bytes: int | None = None
+
+    def __init__(self, kernels: "Kernels", like: Tensor, tokens: int, width: int) -> None:
+        self.shape, self.dtype, self.device = (tokens, width), like.dtype, like.device
+        self._kernels = kernels
+        self._accumulators: Tensor | None = None
+
+    def reserve(self) -> None:
+        """Takes the memory now, for a caller that could not report a failure later."""
+        self.accumulators()
+
+    def accumulators(self) -> Tensor:
+        """The sums so far, to which the caller may add."""
+        if self._accumulators is None:
+            wide = sum_dtype(self.dtype)
+            self._accumulators = torch.zeros(self.shape, dtype=wide, device=self.device)
+        return self._accumulators
+
+    def add_rows(self, rows_RD: Tensor, routes: Routes, tokens: slice = ALL_TOKENS) -> None:
+        """Adds each row to its token, in k order. The routes are those of the run `tokens`."""
+        self._kernels.sum_rows(rows_RD, routes.slots, None, self.accumulators()[tokens])
+
+    def add_products(
+        self,
+        kernels: "Kernels",
+        products: Sequence[tuple["Rows", Weights]],
+        routes: Routes,
+        tokens: slice = ALL_TOKENS,
+    ) -> None:
+        """`add_rows` for the results of grouped GEMMs, which these `kernels` make."""
+        for rows, weights in products:
+            kernels.matmul_sum(rows, weights, routes, self.accumulators()[tokens])
+
+    def result(self) -> Tensor:
+        """Nothing may be added afterwards."""
+        return self.accumulators().to(self.dtype)
+
+    def write(self, out_TD: Tensor) -> None:
+        """`result`, into a buffer of the caller's."""
+        out_TD.copy_(self.accumulators())
