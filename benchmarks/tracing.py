@@ -39,6 +39,7 @@ class Launch:
     bytes: int
     operations: int = 0
     is_int8: bool = False
+    multiprocessors: int = 0  # that a Triton kernel was launched for
 
 
 def _size(tensor: Tensor) -> int:
@@ -86,12 +87,12 @@ class Trace(TorchDispatchMode):
                 self.launches.append(Launch(self.direction, name, size))
         return result
 
-    def add_kernel(self, name: str, arguments: dict[str, Any]) -> None:
+    def add_kernel(self, name: str, arguments: dict[str, Any], multiprocessors: int) -> None:
         # A tensor descriptor has its tensor as `base`. A tensor given in both ways counts once.
         tensors = {key: getattr(value, "base", value) for key, value in arguments.items()}
         tensors = {key: value for key, value in tensors.items() if isinstance(value, Tensor)}
         sizes = {key: _size(tensor) for key, tensor in tensors.items()}
-        launch = Launch(self.direction, name, 0)
+        launch = Launch(self.direction, name, 0, multiprocessors=multiprocessors)
         if "weights" in tensors:
             rows, gather, weights = tensors["rows"], tensors.get("gather"), tensors["weights"]
             sizes["rows"] = _gathered_size(rows, gather)
@@ -206,18 +207,17 @@ def step(
 
 
 def traced(architecture: str, multiprocessors: int, shape: Shape, **settings: Any) -> Trace:
-    """A warm `step`: the first one also makes constants, which are kept."""
+    """A warm `step`. A small one comes first, and makes the constants that are kept."""
     trace = Trace()
 
     class Recorder(Launcher):
         def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **_: Any) -> None:
             if all(grid):
-                trace.add_kernel(
-                    kernel.__name__, dict(zip(kernel.arg_names, arguments, strict=False))
-                )
+                named = dict(zip(kernel.arg_names, arguments, strict=False))
+                trace.add_kernel(kernel.__name__, named, self.multiprocessors)
 
     with meta_as_a_gpu(Recorder(META, architecture, multiprocessors)):
-        for _ in range(2):
-            trace.launches, trace.wire_bytes = [], 0
-            step(shape, trace=trace, **settings)
+        step(shape._replace(tokens=16), **settings | {"ranks": 1})
+        trace.launches.clear()
+        step(shape, trace=trace, **settings)
     return trace

@@ -259,9 +259,10 @@ class WeightGradients:
     """The wgrad of the weights named in `wanted`, put off so that it can cover a transfer, or wait
     for a later pass. It collects the operands of each part, and multiplies them in one go.
 
-    Before the operands would hold more than `max_bytes`, they are summed early into fp32 or wider.
-    Either way a gradient is rounded to its weight's dtype only once. A weight for which `buffers`
-    gives any gets its sums added to those instead.
+    Before the operands would hold more than `max_bytes`, they are summed early into fp32 or wider,
+    unless those sums would take more memory than they save. Either way a gradient is rounded to
+    its weight's dtype only once. A weight for which `buffers` gives any gets its sums added to
+    those instead. `routes` is the number of them in all parts together.
     """
 
     def __init__(
@@ -271,9 +272,10 @@ class WeightGradients:
         wanted: Sequence[str],
         buffers: GradientBuffers | None,
         max_bytes: int | None,
+        routes: int,
     ) -> None:
         self._config, self._weights, self._max_bytes = config, weights, max_bytes
-        self._claim_buffers = buffers
+        self._claim_buffers, self._routes, self._routes_seen = buffers, routes, 0
         self._wanted = {name: shape_proxy(getattr(weights, name)) for name in wanted}
         self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
         self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
@@ -286,14 +288,16 @@ class WeightGradients:
     def wants(self, *names: str) -> bool:
         return any(name in self._wanted for name in names)
 
-    def defer(self, terms: Mapping[str, OuterProduct], free: Sequence[Tensor | None]) -> None:
+    def defer(
+        self, terms: Mapping[str, OuterProduct], routes: int, free: Sequence[Tensor | None]
+    ) -> None:
         """Holding the operands in `free` costs nothing. Room is made before terms are added, so
         that a lone part, however large, is multiplied straight into the gradient's dtype."""
         wanted = [terms[name] for name in self._terms]
         sizes = {t.data_ptr(): t.nbytes for term in wanted for t in (term.left, term.right)}
         sizes |= {t.data_ptr(): 0 for t in free if t is not None}
-        most = self._max_bytes
-        if most is not None and sum((self._held_bytes | sizes).values()) > most:
+        self._routes_seen += routes
+        if self._must_flush(sum((self._held_bytes | sizes).values())):
             self._flush(last=False)
         self._held_bytes |= sizes
         for pending, term in zip(self._terms.values(), wanted, strict=True):
@@ -310,6 +314,18 @@ class WeightGradients:
             if name not in self._buffers
         }
         return list(self._weights.flat_gradients(gradients, self._buffers))
+
+    def _must_flush(self, held_bytes: int) -> bool:
+        if self._max_bytes is None or held_bytes <= self._max_bytes:
+            return False
+        if self._sums:
+            return True
+        wide_bytes = sum(
+            like.numel() * sum_dtype(like.dtype).itemsize
+            for name, like in self._wanted.items()
+            if like.dtype != sum_dtype(like.dtype) and name not in self._buffers
+        )
+        return held_bytes * self._routes / self._routes_seen > self._max_bytes + wide_bytes
 
     def _flush(self, last: bool) -> None:
         for name, terms in self._terms.items():
@@ -408,7 +424,7 @@ class ExpertsBackward:
                 dz, terms = self._second_layer(part, both, dx is not None, dprobs_TK)
                 if dz is not None:
                     terms |= self._first_layer(part.routes, x, dz, dx, tokens)
-            self._gradients.defer(terms, free)
+            self._gradients.defer(terms, len(part.routes), free)
 
     def _second_layer(
         self, part: Part, gradient: _Gradient, wants_dx: bool, dprobs_TK: Tensor | None

@@ -183,8 +183,12 @@ class SavedBatches(NamedTuple):
     own: list[tuple[slice, Batch]]  # each with the run of this rank's tokens that it is of
     received: list[Batch]  # one for each wave
 
+    @property
+    def batches(self) -> list[Batch]:
+        return [*(batch for _, batch in self.own), *self.received]
+
     def flatten(self) -> tuple[list[Tensor | None], "BatchLayout"]:
-        batches = [*(batch for _, batch in self.own), *self.received]
+        batches = self.batches
         tables = [(batch.routes.num_tokens, batch.routes.top_k) for batch in batches]
         tensors = [tensor for batch in batches for tensor in batch.flatten()]
         return tensors, BatchLayout([tokens for tokens, _ in self.own], tables)
@@ -322,7 +326,10 @@ class BackwardPass(_Pass):
             max_bytes = self.plan.max_deferred_bytes if may_flush else None
             overlaps = self.plan.exchange is not None and self.plan.exchange.schedule != "alltoall"
             wgrad = self._leaving_room(config) if overlaps else config
-            self.weight_gradients = WeightGradients(wgrad, weights, trained, buffers, max_bytes)
+            routes = sum(len(batch.routes) for batch in self._saved.batches)
+            self.weight_gradients = WeightGradients(
+                wgrad, weights, trained, buffers, max_bytes, routes
+            )
             self._experts = ExpertsBackward(config, weights, self.weight_gradients)
         with without_autocast(self._like):
             if self.plan.exchange is not None and self.exchange is not None:

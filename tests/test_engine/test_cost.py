@@ -59,3 +59,19 @@ def test_auto_overlaps_a_training_batch_but_not_a_few_tokens():
     assert pick(tokens=1024) != "alltoall"
     assert pick(tokens=16) == "alltoall"
     assert pick(tokens=4096, ranks=32) == "fused"
+
+
+def test_overlap_on_a_gpu_pays_for_the_multiprocessors_that_it_leaves_free():
+    gpu = cost.machine_for("cuda")
+    sizes = cost_inputs(2048, 768, 2, 16, 8, torch.bfloat16, "int8", is_gpu=True)
+    traffic, whole = cost.even_traffic(8192, 128, 8, 8), gpu._replace(library_share=0.0)
+
+    def slowdown(*choice):
+        ours, ideal = (
+            cost.estimate(cost.Choice(*choice), sizes, traffic, machine, math.inf).compute
+            for machine in (gpu, whole)
+        )
+        return ours / ideal
+
+    assert 1 == slowdown("alltoall") < slowdown("mc2") < slowdown("fused", 4) < 132 / 116
+    assert cost.machine_for("npu").library_share == 0
