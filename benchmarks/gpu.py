@@ -168,7 +168,7 @@ def _error(layer: MoELayer, got: list[Tensor], wanted: list[Tensor], is_peer: bo
     return float(torch.stack(errors).max())
 
 
-def _seconds(function: Callable[[], object], device: torch.device, rounds: int) -> float:
+def seconds(function: Callable[[], object], device: torch.device, rounds: int) -> float:
     """The median, after a round of warming up."""
     times = []
     for _ in range(rounds + 1):
@@ -180,7 +180,7 @@ def _seconds(function: Callable[[], object], device: torch.device, rounds: int) 
     return statistics.median(times[1:])
 
 
-def _fitting(shape: Shape, device: torch.device) -> Shape:
+def fitting(shape: Shape, device: torch.device) -> Shape:
     """With as many of the experts as memory holds."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
     while 3 * shape.hidden_size * shape.expert_size * shape.num_experts * _BYTES_PER_WEIGHT > free:
@@ -216,7 +216,7 @@ def measure(name: str, shape: Shape, device: torch.device, rounds: int) -> bool:
         return [y.detach(), leaf.grad]
 
     error = _error(layer, step(), wanted, candidate.is_peer)
-    whole, first = (_seconds(timed, device, rounds) for timed in (step, partial(forward, x)))
+    whole, first = (seconds(timed, device, rounds) for timed in (step, partial(forward, x)))
     operations = 18 * shape.tokens * shape.top_k * shape.hidden_size * shape.expert_size
     print(
         f"  {candidate.label:19} forward {first * 1e3:8.2f} ms, step {whole * 1e3:8.2f} ms, "
@@ -293,7 +293,7 @@ class Worker:
         self._pool = None
 
 
-def _report(label: str, verdict: str, failure: Exception) -> None:
+def report(label: str, verdict: str, failure: Exception) -> None:
     reason = traceback.format_exception_only(failure)[0].splitlines()[0]
     print(f"  {label:19} {verdict}: {reason}", flush=True)
 
@@ -309,7 +309,7 @@ def compare(
             passed &= worker(measure, name, shape, device, rounds)
             timed.append(name)
         except Exception as failure:
-            _report(candidate.label, "did not run" if candidate.is_peer else "FAILED", failure)
+            report(candidate.label, "did not run" if candidate.is_peer else "FAILED", failure)
             if not candidate.is_peer:
                 traceback.print_exception(failure.__cause__ or failure)
                 passed = False
@@ -318,7 +318,7 @@ def compare(
         try:
             worker(list_kernels, name, shape, device)
         except Exception as failure:
-            _report(CANDIDATES[name].label, "could not be profiled", failure)
+            report(CANDIDATES[name].label, "could not be profiled", failure)
     return passed
 
 
@@ -343,13 +343,11 @@ def main() -> None:
     verdicts = []
     for name in arguments.shapes:
         shape = SHAPES[name]._replace(tokens=arguments.tokens or SHAPES[name].tokens)
-        fitting = _fitting(shape, device)
-        title = name if fitting == shape else f"{name}, with fewer experts to fit in memory"
-        print(f"\n{title}: {fitting}", flush=True)
+        held = fitting(shape, device)
+        title = name if held == shape else f"{name}, with fewer experts to fit in memory"
+        print(f"\n{title}: {held}", flush=True)
         with closing(Worker(arguments.timeout)) as worker:
-            verdicts.append(
-                compare(worker, arguments.candidates, fitting, device, arguments.rounds)
-            )
+            verdicts.append(compare(worker, arguments.candidates, held, device, arguments.rounds))
     raise SystemExit(0 if all(verdicts) else "some candidates failed, or their results were wrong")
 
 

@@ -20,6 +20,7 @@ from machine_code import loop_facts, resources
 from triton.backends.compiler import GPUTarget
 
 import moe_layer
+from benchmarks import gpu_tune
 from benchmarks.gpu import SHAPES
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.functional import grouped_matmul, merged_matmul
@@ -28,6 +29,7 @@ from moe_layer.kernels import triton as package
 from moe_layer.kernels.triton.kernels import TritonKernels
 from moe_layer.kernels.triton.launch import Launcher
 
+META = torch.device("meta")
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma)[\w.:]*"
 NARROW_ACCESS = r"(?:ld|st)\.global\.b(?:8|16)|(?:global|buffer)_(?:load|store)_[us]?(?:byte|short)"
 
@@ -90,6 +92,10 @@ def separate_matrices():
     x, dz = (torch.empty(512, width, dtype=torch.bfloat16) for width in (2048, 1536))
     kernels.pack(weights, rotate=True, gated=True)
     kernels.matmul(dz, weights.mT, routes.offsets, x.dtype)
+    routed = routes, torch.empty(512), Activation.named("swiglu")
+    kernels.gate_up(x, weights, None, *routed, x.dtype)
+    down = WeightList(tuple(x.new_empty(2048, 768) for _ in range(2)))
+    kernels.down_backward(x, down.mT, *routed, dz)
     term = OuterProduct(dz, x, routes.offsets, right_gather=routes.tokens)
     kernels.weight_gradient([term, term], gradients, accumulate=True)
     kernels.pack(weights.mT, rotate=True, gated=False)
@@ -112,6 +118,16 @@ def row_lengths():
         kernels.quantize(torch.empty(16, depth, dtype=torch.bfloat16), rotate=True)
     kernels.quantize(torch.empty(16, 2048, dtype=torch.float32), rotate=True)
     kernels.quantize(torch.empty(2048, 64, dtype=torch.bfloat16).T, rotate=True)
+
+
+def sweep(is_wanted=lambda tile: True):
+    """The candidates of `make gpu-tune`."""
+    kernels = package.kernels_for(META)
+    architecture = kernels._launch.architecture
+    for job in gpu_tune.JOBS:
+        for tile in filter(is_wanted, gpu_tune.candidates(architecture, job)):
+            with gpu_tune.in_the_table(architecture, job, tile):
+                gpu_tune.workload(job, kernels, SHAPES["qwen3"], META)()
 
 
 def curves():
@@ -145,8 +161,17 @@ SCENARIOS = {
     "adapters": lambda: step(prepare=adapt, bias=True),
     "sizes of 1": lambda: step(tokens=1, hidden=1, width=1, bias=True),
     "wire": wire,
+    "narrow experts": lambda: step(width=128),
+    "autocast": lambda: step(dtype=torch.float32),
     "row lengths": row_lengths,
     "curves": curves,
+}
+# These are not the default tiles, so they are compiled only when named.
+SWEEPS = {
+    "sweep": sweep,
+    "sweep, other loops": lambda: sweep(
+        lambda tile: getattr(tile, "loop", None) in ("flat", "asynchronous") and tile.resident == 1
+    ),
 }
 
 
@@ -173,7 +198,8 @@ def describe(compiled, arguments, options):
         "spilt": spilt,
         "matrix": sorted(set(re.findall(MATRIX_INSTRUCTION, code))),
         "narrow accesses": len(re.findall(NARROW_ACCESS, code)),
-        "wide loads": len(re.findall(r"cp\.async\.cg|ld\.global\.v4|_load_dwordx4", code)),
+        "wide loads": len(re.findall(r"cp\.async\.cg|ld\.global\.v4|_load\w*_dwordx4", code)),
+        "descriptor loads": "cp.async.bulk.tensor" in code,
         "asynchronous": "cp.async" in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|_atomic_", code)),
     } | (loop_facts(compiled) if "STEP" in options else {})
@@ -203,7 +229,7 @@ def main(architecture, *words):
 
     class Compiler(Launcher):
         def __call__(self, kernel, grid, *arguments, **options):
-            tile = [options.get(name) for name in ("COLUMNS", "STEP", "num_warps")]
+            tile = [options.get(name) for name in ("COLUMNS", "STEP", "STRIPS", "num_warps")]
             tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
             if (key := (kernel.__name__, dtype_of(arguments[0]), *tile)) in seen and each_tile_once:
                 return
@@ -225,7 +251,7 @@ def main(architecture, *words):
         if scenario == "--each-tile-once":
             each_tile_once = True
         else:
-            SCENARIOS[scenario]()
+            (SCENARIOS | SWEEPS)[scenario]()
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def test_a_failing_or_wrong_candidate_fails_the_benchmark_and_the_next_runs(
                 hook.remove()
 
     hooks = []
-    monkeypatch.setattr(gpu, "_seconds", lambda *_: 1)
+    monkeypatch.setattr(gpu, "seconds", lambda *_: 1)
     monkeypatch.setitem(gpu.CANDIDATES, "faulty", gpu.Candidate("faulty", faulty))
     assert not gpu.compare(here, ["faulty", "grouped_mm"], TINY, CPU, 1)
     first, second = capsys.readouterr().out.splitlines()

@@ -33,5 +33,5 @@ def check_packing(architecture: str, weights: Weights, routes: Routes) -> None:
         _warn_once(
             f"below about {round(needed, -1):.0f} rows per expert in a call, this GPU "
             f"({architecture}) is estimated to spend longer on packing the weights than int8 "
-            'saves; keep the packs with `reuse_packed_weights` or `freeze`, or use precision="float"'
+            'saves; keep packs with `reuse_packed_weights` or `freeze`, or use precision="float"'
         )

@@ -119,7 +119,7 @@ def activate(
         if hidden_scales is None:
             _store_strip(hidden, value * prob, window, width, unit)
         else:
-            held += (narrow(value * prob, tl.bfloat16),)
+            held += (narrow(value * prob, tl.bfloat16),)  # type: ignore[assignment]
     if hidden_scales is not None:
         rows = _side_by_side(held)
         store_quantized_block(hidden, hidden_scales, ids, is_live, rows, signs, norms)

@@ -174,7 +174,7 @@ def _multiply(
         within = tl.arange(0, COLUMNS // STRIPS)
         window = top, last, tl.arange(0, ROWS), within, None if IS_WHOLE else width
         EPILOGUE(
-            column_strips(scaled, STRIPS), window, expert.to(tl.int64), across.to(tl.int64),
+            column_strips(scaled, STRIPS), window, tl.cast(expert, tl.int64), across.to(tl.int64),
             weight_scales, width, arguments, CURVE, GATED,
         )  # fmt: skip
 
@@ -213,7 +213,8 @@ def gate_up(
         weights, table, expert_stride, output_stride, depth_stride, weight_scales,
         offsets, experts, width, depth,
         (bias, term, probs, hidden, hidden_scales, signs, norms, z, clamp, offset),
-        activate, 2 if GATED else 1, CURVE, GATED, ROWS, COLUMNS, STEP, STRIPS, UNIT, IS_WHOLE, LOOP,
+        activate, 2 if GATED else 1, CURVE, GATED,
+        ROWS, COLUMNS, STEP, STRIPS, UNIT, IS_WHOLE, LOOP,
     )  # fmt: skip
 
 

@@ -157,7 +157,7 @@ def sum_int8_outer_products(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, IS_FLAT: tl.constexpr,
 ):  # fmt: skip
     """The int8 wgrad GEMM. For split-K, an expert's spans are cut into `shares`, and `out` has a
-    matrix for each. A turn of the loop takes one block, in as many dots as it has steps. A flat loop
+    matrix for each. A turn of the loop takes a block, with a dot for each of its steps. A flat loop
     keeps its loads pipelined from one span to the next."""
     row_tiles, column_tiles = (height + ROWS - 1) // ROWS, (width + COLUMNS - 1) // COLUMNS
     matrix = tl.program_id(0) // (row_tiles * column_tiles)

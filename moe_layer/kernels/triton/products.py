@@ -108,7 +108,9 @@ class _Gemm:
         if scales is not None:
             advice.check_int8(launch.architecture)
         job = cast(tiles.Job, kernel if scales is None else f"int8_{kernel}")
-        self.quantizes = may_quantize and is_regular and tiles.holds_rows(launch.architecture, width, parts)
+        self.quantizes = (
+            may_quantize and is_regular and tiles.holds_rows(launch.architecture, width, parts)
+        )
         tile = tiles.for_product(
             launch.architecture, "quantizing_gate_up" if self.quantizes else job,
             self.height // experts, outputs, depth, is_regular,
@@ -225,11 +227,14 @@ def down_backward(
     z_RZ: Tensor,
     term_RI: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    height, (_, width, depth) = len(routes), weights_LIH.shape
+    # Two residents have no registers to spare, for masks or for the weights' addresses.
+    is_usual = _is_usual(activation, term_RI) and not (width | depth) % 128
+    is_usual &= isinstance(dy_TH, Int8Rows) or not isinstance(weights_LIH, WeightList)
     product = _Gemm(
         launch, "down_backward", dy_TH, routes.tokens, weights_LIH, routes.offsets,
-        is_heavy=not _is_usual(activation, term_RI),
+        is_heavy=not is_usual,
     )  # fmt: skip
-    height, width = len(routes), weights_LIH.shape[1]
     dtype = dy_TH.dtype if isinstance(dy_TH, Tensor) else _BEFORE_INT8
     dz = launch.empty(height, z_RZ.shape[1], dtype=dtype)
     hidden = launch.empty(height, width, dtype=dtype)

@@ -80,7 +80,9 @@ def test_the_large_tiles_match_the_loop(backend, monkeypatch, precision, limit):
     problem = Problem.make(*sizes, torch.bfloat16)
     assert_within(problem.run(backend=backend, precision=precision), problem.wanted(), limit)
 
-    forward, backward = ("int8_" * is_int8 for is_int8 in (precision != "float", "full" in precision))
+    forward, backward = (
+        "int8_" * is_int8 for is_int8 in (precision != "float", "full" in precision)
+    )
     for job, name in {
         f"{forward}gate_up": "gate_up",
         f"{forward}matmul": "matmul",
@@ -397,7 +399,10 @@ def test_what_fresh_memory_holds_changes_no_bit(backend, monkeypatch):
         type(kernels_of(backend)._launch),
         "empty",
         lambda _, *shape, dtype: torch.full(
-            shape, torch.nan, dtype=dtype, device=problem.dy.device
+            shape,
+            torch.nan if dtype.is_floating_point else 127,
+            dtype=dtype,
+            device=problem.dy.device,
         ),
     )
     assert_same_bits(problem.run(backend=backend), wanted)
