@@ -48,7 +48,9 @@ def large_problem(**options):
 
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 @pytest.mark.parametrize("precision", ["int8", "int8_full"])
-def test_int8_products_keep_their_bits(pretend, precision, activation):
+def test_int8_products_keep_their_bits(pretend, monkeypatch, precision, activation):
+    # A CPU that multiplies bf16 would give torch the floating backward too, which has other bits.
+    monkeypatch.setattr(CpuKernels, "int8_backward_dtype", lambda self, dtype: dtype)
     problem = large_problem(activation=activation)
     pretend(False)
     wanted = problem.run(precision=precision)

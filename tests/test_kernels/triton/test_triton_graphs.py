@@ -69,9 +69,7 @@ def test_the_compiled_matmul_replays_with_other_counts(backend):
 
     def step(backend=backend):
         leaves = [tensor.detach().requires_grad_() for tensor in (rows, weights)]
-        y = operators.matmul.grouped_matmul(
-            *leaves, offsets, backend, torch.float32, "float", False
-        )
+        y = operators.grouped_matmul(*leaves, offsets, backend, torch.float32, "float", False)
         return dict(enumerate([y.detach(), *torch.autograd.grad(y, leaves, dy)]))
 
     replay, got = capture(step)
