@@ -217,7 +217,8 @@ def traced(architecture: str, multiprocessors: int, shape: Shape, **settings: An
                 trace.add_kernel(kernel.__name__, named, self.multiprocessors)
 
     with meta_as_a_gpu(Recorder(META, architecture, multiprocessors)):
-        step(shape._replace(tokens=16), **settings | {"ranks": 1})
+        alone: dict[str, Any] = settings | {"ranks": 1}
+        step(shape._replace(tokens=16), **alone)
         trace.launches.clear()
         step(shape, trace=trace, **settings)
     return trace

@@ -1,4 +1,4 @@
-"""The experts' arithmetic: forward, the input gradients (dgrad) and the weight gradients (wgrad).
+"""The experts' arithmetic: forward, the input gradients (dgrad), and the operands of wgrad.
 
 With z = x W1^T + b1 and a = activation(z), a route of weight p adds (p a) W2^T + p b2 to its token.
 An adapter's B A is never added to its W: rows go through A and then B, beside the main product.
@@ -7,9 +7,9 @@ A *batch* is a rank's own tokens, or one wave of received ones. Its routes are s
 go through the kernels in *parts*, which are runs of them that fit the workspace.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -23,11 +23,8 @@ from ..kernels import (
     PackedWeights,
     Routes,
     Rows,
-    Stack,
     TokenSums,
-    WeightList,
     Weights,
-    shape_proxy,
     sum_dtype,
 )
 from ..kernels.invariant import InvariantActivation
@@ -35,7 +32,8 @@ from ..kernels.sums import ALL_TOKENS
 from ..torch_support import span
 from .options import Int8Use, Options
 from .pack_cache import reused
-from .weights import ExpertWeights, GradientBuffers
+from .weights import ExpertWeights
+from .wgrad import WeightGradients
 
 _Terms = dict[str, OuterProduct]  # of the weight gradients, by the weight's name
 _Products = list[tuple[Rows, Weights]]
@@ -253,104 +251,6 @@ class ExpertsForward:
         wide = dtype if len(products) == 1 else sum_dtype(dtype)
         terms = (kernels.matmul(*product, routes.offsets, wide) for product in products)
         return reduce(Tensor.add_, terms).to(dtype)
-
-
-class WeightGradients:
-    """The wgrad of the weights named in `wanted`, put off so that it can cover a transfer, or wait
-    for a later pass. It collects the operands of each part, and multiplies them in one go.
-
-    Before the operands would hold more than `max_bytes`, they are summed early into fp32 or wider,
-    unless those sums would take more memory than they save. Either way a gradient is rounded to
-    its weight's dtype only once. A weight for which `buffers` gives any gets its sums added to
-    those instead. `routes` is the number of them in all parts together.
-    """
-
-    def __init__(
-        self,
-        config: ComputeConfig,
-        weights: ExpertWeights,
-        wanted: Sequence[str],
-        buffers: GradientBuffers | None,
-        max_bytes: int | None,
-        routes: int,
-    ) -> None:
-        self._config, self._weights, self._max_bytes = config, weights, max_bytes
-        self._claim_buffers, self._routes, self._routes_seen = buffers, routes, 0
-        self._wanted = {name: shape_proxy(getattr(weights, name)) for name in wanted}
-        self._terms: dict[str, list[OuterProduct]] = {name: [] for name in wanted}
-        self._held_bytes: dict[int, int] = {}  # by address, since terms share operands
-        self._sums: dict[str, Tensor] = {}
-
-    @cached_property
-    def _buffers(self) -> Mapping[str, WeightList]:
-        return self._claim_buffers() if self._claim_buffers else {}
-
-    def wants(self, *names: str) -> bool:
-        return any(name in self._wanted for name in names)
-
-    def defer(
-        self, terms: Mapping[str, OuterProduct], routes: int, free: Sequence[Tensor | None]
-    ) -> None:
-        """Holding the operands in `free` costs nothing. Room is made before terms are added, so
-        that a lone part, however large, is multiplied straight into the gradient's dtype."""
-        wanted = [terms[name] for name in self._terms]
-        sizes = {t.data_ptr(): t.nbytes for term in wanted for t in (term.left, term.right)}
-        sizes |= {t.data_ptr(): 0 for t in free if t is not None}
-        self._routes_seen += routes
-        if self._must_flush(sum((self._held_bytes | sizes).values())):
-            self._flush(last=False)
-        self._held_bytes |= sizes
-        for pending, term in zip(self._terms.values(), wanted, strict=True):
-            pending.append(term)
-
-    def finish(self) -> list[Tensor | None]:
-        """In the order of `ExpertWeights.flatten`. An expert without routes gets zeros."""
-        self._flush(last=True)
-        gradients = {
-            name: self._sums.pop(name).to(like.dtype)
-            if name in self._sums
-            else like.new_zeros(like.shape)
-            for name, like in self._wanted.items()
-            if name not in self._buffers
-        }
-        return list(self._weights.flat_gradients(gradients, self._buffers))
-
-    def _must_flush(self, held_bytes: int) -> bool:
-        if self._max_bytes is None or held_bytes <= self._max_bytes:
-            return False
-        if self._sums:
-            return True
-        wide_bytes = sum(
-            like.numel() * sum_dtype(like.dtype).itemsize
-            for name, like in self._wanted.items()
-            if like.dtype != sum_dtype(like.dtype) and name not in self._buffers
-        )
-        return held_bytes * self._routes / self._routes_seen > self._max_bytes + wide_bytes
-
-    def _flush(self, last: bool) -> None:
-        for name, terms in self._terms.items():
-            if terms:
-                with span("backward weight gradients"):
-                    self._multiply(name, terms, *self._destination(name, last))
-                terms.clear()
-        self._held_bytes.clear()
-
-    def _multiply(self, name: str, terms: list[OuterProduct], out: Stack, accumulate: bool) -> None:
-        kernels, options = self._config.kernels, self._config.options
-        if options.int8.wgrad and name in ("gate_up", "down"):
-            kernels.int8_weight_gradient(terms, out, accumulate, options.rotate)
-        else:
-            kernels.weight_gradient(terms, out, accumulate)
-
-    def _destination(self, name: str, last: bool) -> tuple[Stack, bool]:
-        """Where the next sum goes, and whether it adds to what is there."""
-        if name in self._buffers:
-            return self._buffers[name], True
-        like, started = self._wanted[name], name in self._sums
-        if not started:
-            dtype = like.dtype if last else sum_dtype(like.dtype)
-            self._sums[name] = like.new_empty(like.shape, dtype=dtype)
-        return self._sums[name].view(len(like), -1, like.shape[-1]), started
 
 
 class _Gradient(NamedTuple):

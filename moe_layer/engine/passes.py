@@ -25,12 +25,12 @@ from .arithmetic import (
     ComputeConfig,
     ExpertsBackward,
     ExpertsForward,
-    WeightGradients,
     rows_in,
     without_autocast,
 )
 from .plan import CallPlan, plan_call
 from .weights import ExpertShard, ExpertWeights, GradientBuffers
+from .wgrad import WeightGradients
 
 
 class Combined(NamedTuple):
@@ -325,10 +325,10 @@ class BackwardPass(_Pass):
             config = self._config_for(weights.down.mT)
             max_bytes = self.plan.max_deferred_bytes if may_flush else None
             overlaps = self.plan.exchange is not None and self.plan.exchange.schedule != "alltoall"
-            wgrad = self._leaving_room(config) if overlaps else config
+            kernels = (self._leaving_room(config) if overlaps else config).kernels
             routes = sum(len(batch.routes) for batch in self._saved.batches)
             self.weight_gradients = WeightGradients(
-                wgrad, weights, trained, buffers, max_bytes, routes
+                kernels, config.options, weights, trained, buffers, max_bytes, routes
             )
             self._experts = ExpertsBackward(config, weights, self.weight_gradients)
         with without_autocast(self._like):
