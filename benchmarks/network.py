@@ -1,4 +1,4 @@
-"""Two ranks, and a link between them whose speed can be set."""
+"""Ranks on two nodes, and a link between those whose speed can be set."""
 
 import os
 import shutil
@@ -69,34 +69,38 @@ def _run_ranks(module: str, prefixes: Sequence[str], interface: str) -> int:
 
 
 class Link:
-    """This rank's end."""
+    """This rank's end. The ranks of a node share one."""
 
     def __init__(self, interface: str) -> None:
         self._interface = interface
         self.can_be_shaped = interface == _VETH
 
     def set_speed(self, bytes_per_second: float) -> None:
-        """Both ranks call this together. Loopback stays as it is."""
-        if self.can_be_shaped:
+        """Of a whole node. All ranks call this together. Loopback stays as it is."""
+        if self.can_be_shaped and dist.get_rank() % (dist.get_world_size() // 2) == 0:
             _run(_shaper(min(bytes_per_second, 1e11)))
         dist.barrier()
 
     def bytes_sent(self) -> float:
-        """By one rank so far, headers included. Both ranks call this together."""
+        """By one node so far, headers included. All ranks call this together."""
         dist.barrier()
         rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
         counters = {name.strip(): values.split() for name, _, values in rows}
         sent = torch.tensor(int(counters[self._interface][8]))
         dist.all_reduce(sent)
-        # Loopback has one counter for both ranks.
-        return int(sent) / (2 if self.can_be_shaped else 4)
+        # Loopback has one counter for both nodes.
+        return int(sent) / dist.get_world_size() / (1 if self.can_be_shaped else 2)
 
 
 def become_two_ranks(module: str, shaped: bool) -> Link:
-    """Runs `module` again in two processes of one thread each, and returns only in those."""
+    return become_two_nodes(module, shaped, ranks_per_node=1)
+
+
+def become_two_nodes(module: str, shaped: bool, ranks_per_node: int) -> Link:
+    """Runs `module` again in a process of one thread for each rank, and returns only in those."""
     if _STORE_VARIABLE in os.environ:
         store, rank = f"file://{os.environ[_STORE_VARIABLE]}", int(os.environ["RANK"])
-        dist.init_process_group("gloo", store, rank=rank, world_size=2)
+        dist.init_process_group("gloo", store, rank=rank, world_size=2 * ranks_per_node)
         if rank:
             sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
         return Link(os.environ["GLOO_SOCKET_IFNAME"])
@@ -109,4 +113,5 @@ def become_two_ranks(module: str, shaped: bool) -> Link:
                 prefixes, interface = cleanup.enter_context(_namespaces()), _VETH
         except OSError as error:
             print(f"Cannot shape a link ({error}). Running on loopback.", flush=True)
+        prefixes = [prefix for prefix in prefixes for _ in range(ranks_per_node)]
         sys.exit(_run_ranks(module, prefixes, interface))

@@ -36,8 +36,11 @@ class Workload:
     down: Tensor
 
 
-def make_workload(shape: Shape, rank: int = 0, ranks: int = 1, remote: bool = False) -> Workload:
-    """With `remote`, each of two ranks sends every route to the other."""
+def make_workload(
+    shape: Shape, rank: int = 0, ranks: int = 1, remote: bool = False, favour: float = 0.0
+) -> Workload:
+    """With `remote`, each of two ranks sends every route to the other. `favour` is added to the
+    logits of the first rank's experts."""
     tokens, hidden, width, experts, _ = shape
 
     def gaussian(seed: int, *size: int, fan_in: int = 1) -> Tensor:
@@ -49,6 +52,9 @@ def make_workload(shape: Shape, rank: int = 0, ranks: int = 1, remote: bool = Fa
     if remote:
         x[:, 0] = 1 if rank else -1
         router[: experts // 2, 0], router[experts // 2 :, 0] = 8, -8
+    if favour:
+        x[:, 0], router[:, 0] = 1, 0
+        router[: experts // ranks, 0] = favour
     own = range(rank * experts // ranks, (rank + 1) * experts // ranks)
     gate_up = torch.stack([gaussian(1000 + e, 2 * width, hidden, fan_in=hidden) for e in own])
     down = torch.stack([gaussian(2000 + e, hidden, width, fan_in=width) for e in own])

@@ -54,6 +54,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--precision", choices=["int8", "int8_full", "float"], default="int8")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
     add("--ep", type=positive, help="ranks over which the experts are sharded (default: all)")
+    add("--borrow-experts", type=int, default=0, metavar="N", help="that an idle rank may borrow")
+    add("--ranks-per-node", type=positive, metavar="N", help="send a token to each node only once")
+    add("--link-gbps", type=float, metavar="SPEED", help="for --strategy auto, and for lending")
     add("--seed", type=int, default=0, help="of the weights and the batches")
     add("--out", type=Path, default=Path("runs/train"), metavar="DIR", help="default: %(default)s")
     add("--save-every", type=positive, default=100, metavar="STEPS", help="default: %(default)s")
@@ -177,11 +180,27 @@ def sample(model: ByteModel, prompt: Tensor, world: comm.World) -> str:
     return "".join(c if c.isprintable() or c == "\n" else " " for c in decoded)
 
 
+def layer_config(args: argparse.Namespace, num_experts: int) -> MoEConfig:
+    return MoEConfig(
+        hidden_size=128,
+        expert_size=256,
+        num_experts=num_experts,
+        top_k=2,
+        balance_loss_coeff=0.01,
+        precision=args.precision,
+        strategy=args.strategy,
+        borrow_experts=args.borrow_experts,
+        ranks_per_node=args.ranks_per_node,
+        link_gbps=args.link_gbps,
+    )
+
+
 def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
     """Checks all input before anything is trained or overwritten."""
     parser, fault, resumed = make_parser(), None, None
     args = parser.parse_args()
     try:
+        layer_config(args, num_experts=8)
         if not args.dry_run:
             world = comm.init(args.ep)
         if args.resume:
@@ -194,10 +213,12 @@ def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
         run = resumed or new_run(args, text, world)
         if run.num_experts % (ep := world.expert_group.size()):
             raise ValueError(f"{ep} ranks cannot shard {run.num_experts} experts; set --ep")
+        if args.ranks_per_node and ep % args.ranks_per_node and args.ranks_per_node % ep:
+            raise ValueError(f"{ep} ranks do not fill nodes of {args.ranks_per_node}; set --ep")
     except (ImportError, ValueError, checkpoint.CheckpointError) as error:
         fault = str(error)
     stop_if_any_failed(fault)
-    kept = "steps", "precision", "strategy", "seed", "save_every"
+    kept = "steps", "precision", "strategy", "borrow_experts", "seed", "save_every"
     run.options = {name: getattr(args, name) for name in kept}
     run.options["data"] = args.data and str(args.data.resolve())
     return args, world, text, run
@@ -206,15 +227,7 @@ def start() -> tuple[argparse.Namespace, comm.World, corpus.Corpus, Run]:
 def main() -> None:
     args, world, text, run = start()
     ep, leads = world.expert_group.size(), world.rank == 0
-    config = MoEConfig(
-        hidden_size=128,
-        expert_size=256,
-        num_experts=run.num_experts,
-        top_k=2,
-        balance_loss_coeff=0.01,
-        precision=args.precision,
-        strategy=args.strategy,
-    )
+    config = layer_config(args, run.num_experts)
     torch.manual_seed(args.seed)
     model = ByteModel(config, BLOCKS, world.expert_group).to(world.device)
     optimizer = nvidia_apex.adamw(model.parameters(), betas=(0.9, 0.95), weight_decay=0.01)
@@ -240,12 +253,12 @@ def main() -> None:
         if metrics["step"] % args.save_every == 0 or metrics["step"] == args.steps:
             save(args.out / "checkpoint", model, optimizer, run)
 
-    load = torch.stack([layer.load_statistics().per_expert for layer in model.moe_layers()])
+    loads = [layer.load_statistics() for layer in model.moe_layers()]
     model.eval()
     validation_loss = validate(model, text.validation, world)
     generated = sample(model, text.validation[:CONTEXT], world)
     losses, plot_path = [metrics["loss"] for metrics in run.metrics], args.out / "training.png"
-    output.write(plot_path, lambda path: plot_run(path, losses, validation_loss, load))
+    output.write(plot_path, lambda path: plot_run(path, losses, validation_loss, loads))
     if leads:
         print(f"wrote {metrics_path} and {plot_path}")
         print(f"validation loss: {validation_loss:.4f} nats per byte\nsample:\n{generated}")

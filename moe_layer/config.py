@@ -58,6 +58,9 @@ class MoEConfig:
     recompute: bool = False
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES
     batch_invariant: bool = False
+    borrow_experts: int = 0
+    ranks_per_node: int | None = None
+    link_gbps: float | None = None
 
     def __post_init__(self) -> None:
         self._check_each_field()

@@ -18,6 +18,7 @@ from .sharding.discovery import ExpertsAccessor
 from .sharding.guards import ExpertParallelModule
 from .sharding.initialization import draw_seed, fill_like_linear_
 from .sharding.local_shard import LocalShard, local_shard, overwriting
+from .torch_support import is_recomputing
 
 _Linear = tuple[LocalShard, LocalShard | None]  # a weight and its bias
 
@@ -38,6 +39,7 @@ class _FeedForward(nn.Module):
     gate_up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
     _stacked = True  # whether the tensors have an expert axis
+    routes_computed = 0  # by this rank of several, since the load statistics were reset
 
     def __init__(
         self,
@@ -98,8 +100,12 @@ class _FeedForward(nn.Module):
             shard = accessor.shard()
             self._check_whole(len(shard.weights.down))
         if shard.transport.size > 1:
-            shard = shard._replace(settings=layer_settings(self.config))
+            shard = shard._replace(settings=layer_settings(self.config), count_routes=self._count)
         return driver_for(shard)(shard, x, expert_ids, probs, shared)
+
+    def _count(self, routes: int) -> None:
+        if not is_recomputing():
+            self.routes_computed += routes
 
     def _check_whole(self, experts: int) -> None:
         """Raises if the weights are only a shard of this rank's experts."""

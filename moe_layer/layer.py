@@ -22,6 +22,8 @@ class LoadStatistics:
     per_expert: Tensor  # [E] int64, followed by the zero, copy and constant experts
     per_rank: Tensor  # [W] int64
     dropped: int
+    # [W] int64: the routes that each rank computed, after drops and loans. No checkpoint stores it.
+    computed_per_rank: Tensor | None = None
 
 
 class MoELayer(nn.Module):
@@ -106,14 +108,17 @@ class MoELayer(nn.Module):
 
     def load_statistics(self, *, reset: bool = False) -> LoadStatistics:
         """The load since the last reset. All ranks of the group call this together."""
-        own = self.router._counters.load
-        total = self._transport.sum_(
-            own.to(self.router.weight.device, copy=True), "load statistics"
-        )
+        own, transport = self.router._counters.load, self._transport
+        computed = own.new_zeros(transport.size)
+        computed[transport.rank] = self.experts.routes_computed
+        both = torch.cat([own, computed]).to(self.router.weight.device)
+        total, computed = transport.sum_(both, "load statistics").split([len(own), transport.size])
         if reset:
             own.zero_()
-        per_rank = total[: self.config.num_experts].view(self._transport.size, -1).sum(1)
-        return LoadStatistics(total[:-1], per_rank, int(total[-1]))
+            self.experts.routes_computed = 0
+        per_rank = total[: self.config.num_experts].view(transport.size, -1).sum(1)
+        computed = computed if transport.size > 1 else per_rank - total[-1]
+        return LoadStatistics(total[:-1], per_rank, int(total[-1]), computed)
 
     def extra_repr(self) -> str:
         config = self.config

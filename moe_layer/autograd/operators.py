@@ -58,7 +58,8 @@ class _Scalars(NamedTuple):
 
 _WEIGHTS = len(ExpertWeights._fields)
 _PACKS = 6  # the values, scales and freshness of both projections
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt"}  # the other options are strings
+# The other options are strings.
+_SCHEMA_TYPES = {bool: "bool", int: "SymInt", int | None: "SymInt?", float | None: "float?"}
 _EXPERTS = (
     "Tensor x, Tensor expert_ids, Tensor probs, "
     + "".join(f"Tensor? {name}, " for name in ExpertWeights._fields)

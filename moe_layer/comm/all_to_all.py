@@ -10,7 +10,7 @@ any of its experts. The combine has two forms:
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,9 +40,8 @@ def _packed(results: Sequence[Total], fields: Sequence[Field]) -> Tensor:
 
 def per_route(kernels: Kernels, counts: Counts, wave: Wave) -> Wave:
     """The wave that has a row for each route of another."""
-    sent, received = wave.routes_sent, wave.routes_received
-    routes = sort_counted(kernels, counts.ranks_TK[wave.tokens], len(sent), sum(sent))
-    return Wave(wave.tokens, routes, sent, received, sent, received)
+    sent = wave.routes_sent
+    return wave.per_route(sort_counted(kernels, counts.ranks_TK[wave.tokens], len(sent), sum(sent)))
 
 
 @dataclass(frozen=True)
@@ -61,24 +60,32 @@ class AllToAllPlan:
     rotate: bool = True  # before they are
 
     @staticmethod
-    def of(
-        counts: Counts,
+    def for_strategy(
+        call: Call,
         kernels: Kernels,
         dtype: torch.dtype,
         local_experts: int,
         strategy: str,
-        waves: int,
-        max_rows: int | None,
         in_k_order: bool,
     ) -> "AllToAllPlan":
-        """A sum `in_k_order` needs all of a token's rows at once, so no route may stay outside the
-        waves. Otherwise those that need no transfer are left to cover the ones that do."""
-        carries_own = in_k_order or strategy == "alltoall"
-        cut = counts.waves(kernels, waves, max_rows, in_k_order, remote_only=not carries_own)
-        combines = [per_route(kernels, counts, wave) for wave in cut] if in_k_order else None
+        """A plan that has no waves yet. A sum `in_k_order` needs all of a token's rows at once, so
+        no route may stay outside the waves. Otherwise those that need no transfer are left to cover
+        the ones that do."""
+        carries_own, combines = in_k_order or strategy == "alltoall", () if in_k_order else None
         return AllToAllPlan(
-            counts.call, kernels, dtype, local_experts, cut, strategy, carries_own, combines
+            call, kernels, dtype, local_experts, (), strategy, carries_own, combines
         )
+
+    def over(
+        self, counts: Counts, waves: int | None = None, max_rows: int | None = None
+    ) -> "AllToAllPlan":
+        """With the waves of `Counts.waves`, or else with one for each range of a recount."""
+        kernels, in_k_order = self.kernels, self.forward_combines is not None
+        # A recount has left out the routes that bypass the exchange.
+        remote_only = waves is not None and not self.carries_own_routes
+        cut = counts.waves(kernels, waves or counts.ranges, max_rows, in_k_order, remote_only)
+        combines = [per_route(kernels, counts, wave) for wave in cut] if in_k_order else None
+        return replace(self, waves=cut, forward_combines=combines)
 
     def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> "AllToAllExchange":
         return AllToAllExchange(self, direction, outgoing, sums)
@@ -125,18 +132,25 @@ class AllToAllExchange:
         handle = self._transfer(packed, cut.send_counts, cut.receive_counts, "dispatch")
         self._arriving[wave] = fields, handle
 
-    def wait_dispatch(self, wave: int) -> Arrival:
+    def wait_rows(self, wave: int) -> Outgoing:
+        """A wave as it arrives, in the form in which it could be sent on."""
         assert self._outgoing is not None
-        plan, (fields, handle), own = self._plan, self._arriving.pop(wave), self._outgoing
-        columns, routes = unpack_rows(handle.wait(), fields), None
-        if own.expert_ids is not None:
-            local_ids = columns.pop() - plan.call.transport.rank * plan.local_experts
-            count = sum(plan.waves[wave].routes_received)
-            routes = sort_counted(plan.kernels, local_ids, plan.local_experts, count)
-        probs = None if own.probs is None else columns.pop()
+        (fields, handle), own = self._arriving.pop(wave), self._outgoing
+        columns = unpack_rows(handle.wait(), fields)
+        ids, probs = (None if sent is None else columns.pop() for sent in own[1:])
         if isinstance(own.rows, Int8Rows):
-            return Arrival(Int8Rows(columns[0], columns[1][:, 0], own.rows.rotated), probs, routes)
-        return Arrival(columns[0], probs, routes)
+            return Outgoing(Int8Rows(columns[0], columns[1][:, 0], own.rows.rotated), ids, probs)
+        return Outgoing(columns[0], ids, probs)
+
+    def wait_dispatch(self, wave: int) -> Arrival:
+        plan, (rows, ids, probs) = self._plan, self.wait_rows(wave)
+        if ids is None:
+            return Arrival(rows, probs)
+        local_ids = ids - plan.call.transport.rank * plan.local_experts
+        count = sum(plan.waves[wave].routes_received)
+        return Arrival(
+            rows, probs, sort_counted(plan.kernels, local_ids, plan.local_experts, count)
+        )
 
     def result_shapes(self, wave: int) -> list[tuple[int, int]]:
         height = sum(self._combines[wave].receive_counts)

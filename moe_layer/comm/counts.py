@@ -6,9 +6,13 @@ A token travels once to each rank that holds any of its experts. Such a (token, 
 A *wave* is a run of each rank's tokens, whose copies travel together. How many waves there will be
 follows from the counts, so these are sent for many short *ranges* of tokens, and a wave is a run of
 ranges. The host then knows every size of the call without looking at the device again.
+
+Loans and the two-level exchange need more numbers than a header has room for. They count once
+more, with a range for each wave.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntFlag
 from functools import reduce
 from itertools import pairwise
@@ -28,6 +32,11 @@ _RANGES = 64
 # To keep headers short, one number holds a count of copies above a count of routes.
 _COPY = 1 << 32
 _GRAD_MODE_OFF = -1
+_PEAKS = 4  # that open a row of `_tally`
+
+# More numbers for a recount to carry. It is given the running sums [W, waves] of what goes to each
+# rank, and returns a row for each rank.
+Tally = Callable[[Tensor], Tensor]
 
 
 class GradNeeds(IntFlag):
@@ -92,6 +101,29 @@ class Wave:
     routes_sent: list[int]
     routes_received: list[int]
 
+    def per_route(self, routes: Routes | None) -> "Wave":
+        """The wave that has a row for each route of this one."""
+        sent, received = self.routes_sent, self.routes_received
+        return Wave(self.tokens, routes, sent, received, sent, received)
+
+
+def wave_sizes(sent: Table, received: Table, left_out: int | None = None) -> list[Wave]:
+    """Waves without their tokens, from each rank's running sums at the end of each wave."""
+
+    def counts(sums: Table) -> list[tuple[list[int], list[int]]]:
+        waves = []
+        for before, after in pairwise([[0] * len(sums), *zip(*sums, strict=True)]):
+            both = [last - first for first, last in zip(before, after, strict=True)]
+            if left_out is not None:
+                both[left_out] = 0
+            waves.append(([n // _COPY for n in both], [n % _COPY for n in both]))
+        return waves
+
+    return [
+        Wave(slice(None), None, out[0], back[0], out[1], back[1])
+        for out, back in zip(counts(sent), counts(received), strict=True)
+    ]
+
 
 class _Totals(NamedTuple):
     """What a rank tells all others. The numbers from `routing_hash` on come off its device."""
@@ -123,16 +155,21 @@ class _ByRange(NamedTuple):
     most_routes: int
 
     @staticmethod
-    def read(sent: Table, received: Table) -> "_ByRange":
-        """From rows of `_tally`."""
+    def read(sent: Table, received: Table, ranks_per_node: int = 1) -> "_ByRange":
+        """From rows of `_tally`. A relay passes on what its partners send to its whole node."""
         to_one_copies, to_one_routes, all_copies, all_routes = zip(
-            *(row[:4] for row in received), strict=True
+            *(row[:_PEAKS] for row in received), strict=True
         )
+
+        def most(to_one: Sequence[int], to_all: Sequence[int]) -> int:
+            partners = (to_one[place::ranks_per_node] for place in range(ranks_per_node))
+            return max(*(ranks_per_node * sum(each) for each in partners), *to_all)
+
         return _ByRange(
-            [[0, *row[4:]] for row in sent],
-            [[0, *row[4:]] for row in received],
-            max(sum(to_one_copies), *all_copies),
-            max(sum(to_one_routes), *all_routes),
+            [row[_PEAKS:] for row in sent],
+            [row[_PEAKS:] for row in received],
+            most(to_one_copies, all_copies),
+            most(to_one_routes, all_routes),
         )
 
     def most_rows(self, per_route: bool) -> int:
@@ -142,6 +179,20 @@ class _ByRange(NamedTuple):
 def sort_counted(kernels: Kernels, ids: Tensor, groups: int, rows: int) -> Routes:
     """`sort_routes` where the host knows the number of rows, and so need not ask the device."""
     return kernels.sort_routes(ids, groups, spare=True).without_spare_rows(rows)
+
+
+def destinations(expert_ids: Tensor, local_experts: int, ranks: range) -> tuple[Tensor, Tensor]:
+    """The rank of each slot's expert, or -1 if it is none of `ranks`; and `_once_each` of that."""
+    ranks_TK = expert_ids.long().div(local_experts, rounding_mode="floor")
+    ranks_TK = ranks_TK.where((ranks_TK >= ranks.start) & (ranks_TK < ranks.stop), -1)
+    return ranks_TK, _once_each(ranks_TK)
+
+
+def _once_each(ranks_TK: Tensor) -> Tensor:
+    """The copies: the same ranks, in any order, with -1 in place of repeats within a row."""
+    copies_TK = ranks_TK.sort(dim=1).values
+    copies_TK[:, 1:].masked_fill_(copies_TK[:, 1:] == copies_TK[:, :-1], -1)
+    return copies_TK
 
 
 @dataclass(frozen=True)
@@ -163,6 +214,11 @@ class Counts:
         """Of this rank's tokens to this rank's experts."""
         return self._by_range.sent[self.call.transport.rank][-1] % _COPY
 
+    @property
+    def routes_computed(self) -> int:
+        """Of all ranks' tokens to this rank's experts."""
+        return sum(row[-1] % _COPY for row in self._by_range.received)
+
     def waves(
         self,
         kernels: Kernels,
@@ -173,51 +229,100 @@ class Counts:
     ) -> list[Wave]:
         """`count` waves, or more while any rank could have over `max_rows` copies in one; or so
         many routes, if `per_route`. `remote_only` leaves out the copies that stay on their rank."""
-        by_range = self._by_range
+        counts, transport, copies_TK = self, self.call.transport, self._copies_TK
         if count > 1 and max_rows is not None:
-            by_range, count = self._within(count, max_rows, per_route)
-        ranges, tokens = len(by_range.sent[0]) - 1, len(self.ranks_TK)
-        transport, copies_TK = self.call.transport, self._copies_TK
-        left_out = transport.rank if remote_only else None
+            counts, count = self._within(count, max_rows, per_route)
         if remote_only:
             copies_TK = copies_TK.where(copies_TK != transport.rank, -1)
+        return [
+            replace(
+                wave,
+                copies=sort_counted(
+                    kernels, copies_TK[wave.tokens], transport.size, sum(wave.send_counts)
+                ),
+            )
+            for wave in counts.wave_sizes(count, remote_only)
+        ]
 
-        def between(sums: Table, first: int, last: int) -> tuple[list[int], list[int]]:
-            counts = (0 if r == left_out else row[last] - row[first] for r, row in enumerate(sums))
-            copies, routes = zip(*(divmod(both, _COPY) for both in counts), strict=True)
-            return list(copies), list(routes)
+    @property
+    def ranges(self) -> int:
+        return len(self._by_range.sent[0])
 
-        waves = []
-        for first, last in pairwise(ranges * wave // count for wave in range(count + 1)):
-            run = slice(-(-first * tokens // ranges), -(-last * tokens // ranges))
-            sent, routes_sent = between(by_range.sent, first, last)
-            received, routes_received = between(by_range.received, first, last)
-            copies = sort_counted(kernels, copies_TK[run], transport.size, sum(sent))
-            waves.append(Wave(run, copies, sent, received, routes_sent, routes_received))
-        return waves
+    def wave_sizes(self, count: int, remote_only: bool = False) -> list[Wave]:
+        """`waves` without their copies, which costs no work on the device."""
+        ends = [self.ranges * (wave + 1) // count for wave in range(count)]
+        sent, received = (
+            [[row[end - 1] if end else 0 for end in ends] for row in sums]
+            for sums in self._by_range[:2]
+        )
+        sizes = wave_sizes(sent, received, self.call.transport.rank if remote_only else None)
+        cuts = pairwise(-(-end * len(self.ranks_TK) // self.ranges) for end in (0, *ends))
+        return [replace(w, tokens=slice(*cut)) for w, cut in zip(sizes, cuts, strict=True)]
 
-    def _within(self, count: int, max_rows: int, per_route: bool) -> tuple[_ByRange, int]:
-        """Ranges, and a number of waves that keeps the bound."""
-        traffic, transport = self.traffic, self.call.transport
+    def _within(self, count: int, max_rows: int, per_route: bool) -> tuple["Counts", int]:
+        """Counts, and a number of waves that keeps the bound."""
+        traffic = self.traffic
         whole = max(traffic.most_routes, self.most_tokens * self.ranks_TK.shape[1])
         if (whole if per_route else traffic.most_copies) <= max_rows:
-            return self._by_range, count
+            return self, count
         if ranges_per_wave := max_rows // max(1, self._by_range.most_rows(per_route)):
             enough = max(count, -(-_RANGES // ranges_per_wave))
             if enough <= min(_RANGES, self.most_tokens):
-                return self._by_range, enough
-        # The header's ranges are too coarse for so small a workspace. Count again, by wave.
-        ones = [1] * transport.size
+                return self, enough
+        # The header's ranges are too coarse for so small a workspace.
+        counts, _ = self.recount(count, max_rows, per_route)
+        return counts, counts.ranges
+
+    # Counting again
+
+    def towards(self, ranks_TK: Tensor) -> "Counts":
+        """The same call with other destinations. Its waves are unknown until a `recount`."""
+        return replace(self, ranks_TK=ranks_TK, _copies_TK=_once_each(ranks_TK))
+
+    def recount(
+        self,
+        count: int,
+        max_rows: int | None,
+        per_route: bool,
+        tallies: Sequence[Tally] = (),
+        ranks_per_node: int = 1,
+    ) -> tuple["Counts", list[Tensor]]:
+        """Counts with a range for each wave, of which there are as many as `waves` would make.
+        Also gives each of the `tallies` as [2, W, n] on the host: the rows sent, and received."""
+        transport = self.call.transport
         while True:
             count = max(1, min(count, self.most_tokens))
-            _, sent = _tally(self.ranks_TK, self._copies_TK, count, transport.size)
-            sent = sent.to(transport.header_device)
-            arriving = transport.all_to_all(sent, ones, ones, "count exchange", self.call.number)
-            rows = torch.cat([sent, arriving.wait()]).cpu().tolist()
-            by_wave = _ByRange.read(rows[: transport.size], rows[transport.size :])
-            if by_wave.most_rows(per_route) <= max_rows or count >= self.most_tokens:
-                return by_wave, count
+            _, own = _tally(self.ranks_TK, self._copies_TK, count, transport.size)
+            tables = [own, *(tally(own[:, _PEAKS:]) for tally in tallies)]
+            both = exchange_rows(self.call, torch.cat(tables, dim=1))
+            own, *others = both.split([table.shape[1] for table in tables], dim=2)
+            sent, received = own.tolist()
+            by_wave = _ByRange.read(sent, received, ranks_per_node)
+            fits = max_rows is None or by_wave.most_rows(per_route) <= max_rows
+            if fits or count >= self.most_tokens:
+                return replace(self, _by_range=by_wave), others
             count *= 2
+
+    def tally(self, sums_WN: Tensor) -> Tensor:
+        """A `Tally` of these destinations, for another's `recount` to carry."""
+        return _tally(self.ranks_TK, self._copies_TK, sums_WN.shape[1], len(sums_WN))[1]
+
+    def with_tally(self, table_2WN: Tensor) -> "Counts":
+        """Recounted by the outcome of `tally`."""
+        return replace(self, _by_range=_ByRange.read(*table_2WN.tolist()))
+
+    def received_sums(self) -> Tensor:
+        """[W, ranges] on the host: the running sums of what comes from each rank."""
+        return on_host([n for row in self._by_range.received for n in row]).view(-1, self.ranges)
+
+
+def exchange_rows(call: Call, rows_WN: Tensor) -> Tensor:
+    """Sends row r to rank r, and waits for the device. Gives [2, W, n] on the host: the rows that
+    were sent, and those that came."""
+    transport = call.transport
+    sent, ones = rows_WN.to(transport.header_device).contiguous(), [1] * transport.size
+    arriving = transport.all_to_all(sent, ones, ones, "count exchange", call.number)
+    return torch.stack([sent, arriving.wait()]).cpu()
 
 
 def exchange_counts(
@@ -238,10 +343,7 @@ def exchange_counts(
     """
     size, rank = transport.size, transport.rank
     ids = expert_ids.long()
-    ranks_TK = ids.div(local_experts, rounding_mode="floor")
-    ranks_TK = ranks_TK.where((ranks_TK >= 0) & (ranks_TK < size), -1)
-    copies_TK = ranks_TK.sort(dim=1).values
-    copies_TK[:, 1:].masked_fill_(copies_TK[:, 1:] == copies_TK[:, :-1], -1)
+    ranks_TK, copies_TK = destinations(ids, local_experts, range(size))
     totals_W2, by_range = _tally(ranks_TK, copies_TK, _RANGES, size)
 
     known = needs.encode(), len(ids), local_experts * size + special_experts, offer

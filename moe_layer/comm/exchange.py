@@ -2,7 +2,7 @@
 
 An `ExchangePlan` serves both directions of a call, since the gradient of a combine is a dispatch on
 the same plan, and the reverse. It opens one `Exchange` for each direction, which a schedule drives.
-Ours are in `all_to_all`. A back end may bring its own, in a package of its name beside this file.
+Ours are in `all_to_all` and `two_level`. A back end may bring its own, in a package of its name.
 """
 
 import importlib

@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -21,6 +22,11 @@ _LOCAL_RANK_VARIABLES = (
     *("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
     *("PALS_LOCAL_RANKID", "SLURM_LOCALID"),
 )
+# Where torchrun, and then the launchers above, give the number of processes on a node.
+_NODE_SIZE_VARIABLES = (
+    *("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    *("MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"),
+)
 _votes = itertools.count()
 
 
@@ -34,11 +40,15 @@ class World:
     device: torch.device
     expert_group: "dist.ProcessGroup"
     replica_group: "dist.ProcessGroup"
+    # For the option of that name. None if the launcher did not say, or if the nodes do not each
+    # hold an equal run of consecutive ranks.
+    ranks_per_node: int | None = None
 
 
 class _Launch(NamedTuple):
     local_rank: int | None  # None leaves it to the environment
     arguments: dict[str, Any]  # for init_process_group
+    hosts: Sequence[str] = ()  # of each rank, if the launcher knows them
 
 
 def init(
@@ -72,7 +82,31 @@ def init(
         transport.sum_(transport.all_to_all(probe, ones, ones, "start-up").wait(), "start-up")
     if ep > 1:
         publish_expert_group(groups[0])
-    return World(dist.get_rank(), size, chosen, *groups)
+    expert_group, replica_group = groups
+    node_size = _ranks_per_node(launch, chosen)
+    return World(dist.get_rank(), size, chosen, expert_group, replica_group, node_size)
+
+
+def _ranks_per_node(launch: _Launch, device: torch.device) -> int | None:
+    """All ranks give the same answer."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if launch.hosts:
+        neighbours = launch.hosts.count(launch.hosts[rank])
+    else:
+        given = (os.environ[name] for name in _NODE_SIZE_VARIABLES if name in os.environ)
+        neighbours = 1 if size == 1 else int(next(given, 0))
+    is_in_place = size == 1 or (neighbours and _local_rank(launch.local_rank) == rank % neighbours)
+    known = neighbours if is_in_place and size % neighbours == 0 else 0
+    extremes = torch.tensor([known, -known], dtype=torch.int32, device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    most, fewest = extremes.abs().tolist()
+    return most if most == fewest > 0 else None
+
+
+def _local_rank(from_mpi: int | None) -> int:
+    launchers = (os.environ.get(name) for name in _LOCAL_RANK_VARIABLES)
+    places = os.environ.get("LOCAL_RANK"), from_mpi, *launchers, 0
+    return int(next(place for place in places if place is not None))
 
 
 def _detect_launch(timeout: timedelta) -> _Launch:
@@ -113,7 +147,7 @@ def _meet_through_mpi(expected_size: int | None, timeout: timedelta) -> _Launch:
     else:
         store = dist.TCPStore(address, everyone.bcast(None), size, False, timeout)
     local_rank = hosts[:rank].count(hosts[rank])
-    return _Launch(local_rank, {"store": store, "rank": rank, "world_size": size})
+    return _Launch(local_rank, {"store": store, "rank": rank, "world_size": size}, hosts)
 
 
 def _choose_device(wanted: str | None, local_rank: int | None) -> torch.device:
@@ -128,9 +162,7 @@ def _choose_device(wanted: str | None, local_rank: int | None) -> torch.device:
         return torch.device("cpu")
     index = _callers_device_index(kind) if dist.is_initialized() else None
     if index is None:
-        launchers = (os.environ.get(name) for name in _LOCAL_RANK_VARIABLES)
-        places = os.environ.get("LOCAL_RANK"), local_rank, *launchers, 0
-        index = int(next(p for p in places if p is not None)) % torch.accelerator.device_count()
+        index = _local_rank(local_rank) % torch.accelerator.device_count()
     torch.accelerator.set_device_index(index)
     return torch.device(kind, index)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -98,6 +98,48 @@ def _start_collective(
     return wait
 
 
+class _Joint:
+    """All-to-alls between different pairs of ranks, made as one collective. An accelerator's
+    library would run two collectives one after the other, and so use one kind of link at a time."""
+
+    def __init__(self) -> None:
+        self._received: list[Sequence[Tensor]] = []  # of each all-to-all, a piece for each rank
+        self._sent: list[Sequence[Tensor]] = []
+        self._work: Any = None
+
+    def add(
+        self,
+        received: Tensor,
+        rows: Tensor,
+        receive_counts: Sequence[int],
+        send_counts: Sequence[int],
+        group: "dist.ProcessGroup",
+        call: int,
+    ) -> Callable[[], object]:
+        self._received.append(received.split(list(receive_counts)))
+        self._sent.append(rows.split(list(send_counts)))
+        return self._wait
+
+    def start(self, group: "dist.ProcessGroup") -> None:
+        if not self._sent:
+            return
+        rank = group.rank()
+        for received, sent in zip(self._received, self._sent, strict=True):
+            received[rank].copy_(sent[rank])
+
+        def for_each_peer(all_to_alls: list[Sequence[Tensor]]) -> list[Tensor]:
+            pieces = [max(each, key=len).flatten() for each in zip(*all_to_alls, strict=True)]
+            pieces[rank] = pieces[rank][:0]
+            return pieces
+
+        outputs, inputs = for_each_peer(self._received), for_each_peer(self._sent)
+        self._work = dist.all_to_all(outputs, inputs, group, async_op=True)
+
+    def _wait(self) -> None:
+        self._work.wait()
+        self._received, self._sent = [], []  # held until now, as in `_start_collective`
+
+
 class GroupTransport:
     """torch.distributed over a process group, or this process alone if there is none. `name` is
     the caller's, and begins the messages of errors."""
@@ -105,6 +147,7 @@ class GroupTransport:
     _accelerator: torch.device | None = None  # where the caller's tensors were last seen
     _layer: str | None = None
     _is_new_copy = False
+    _joint: _Joint | None = None
 
     def __init__(self, group: "dist.ProcessGroup | None", name: str) -> None:
         if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -196,7 +239,8 @@ class GroupTransport:
             return Handle(lambda: rows)
         received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
         over_gloo = rows.is_cpu and self._libraries().get("cpu") == "gloo"
-        start = pairwise.start if over_gloo else _start_collective
+        collective = _start_collective if self._joint is None else self._joint.add
+        start = pairwise.start if over_gloo else collective
         with self._during(phase, "start"):
             wait = start(received, rows, receive_counts, send_counts, self.group, call)
 
@@ -206,6 +250,19 @@ class GroupTransport:
             return received
 
         return Handle(finish)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """The all-to-alls of the block run side by side, and none may be waited for inside it. They
+        must have one dtype, and no two may have rows for the same other rank."""
+        self._joint = joint = _Joint()
+        try:
+            yield
+        finally:
+            del self._joint
+        if self.group is not None:
+            with self._during("both hops", "start"):
+                joint.start(self.group)
 
     def sum_(self, tensor: Tensor, phase: str) -> Tensor:
         """Replaces a contiguous tensor with its sum over the ranks."""

@@ -9,6 +9,7 @@ go through the kernels in *parts*, which are runs of them that fit the workspace
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -167,6 +168,14 @@ class Batch(NamedTuple):
             routes = self.routes.between(run.start, run.stop)
             yield Part(run, routes, self.probs[run], None if self.z is None else self.z[run])
 
+    def of_experts(self, experts: range, rows: slice) -> "Batch":
+        """A view for weights that hold only these experts, whose routes are those `rows`."""
+        routes = self.routes
+        if rows.stop - rows.start < len(routes):
+            routes = routes.between(rows.start, rows.stop)
+        routes = replace(routes, offsets=routes.offsets[experts.start : experts.stop + 1].clone())
+        return Batch(self.x, routes, self.probs[rows], None if self.z is None else self.z[rows])
+
     def flatten(self) -> list[Tensor | None]:
         x = [self.x.values, self.x.scales] if isinstance(self.x, Int8Rows) else [self.x, None]
         return [*x, self.routes.order, self.routes.offsets, self.probs, self.z]
@@ -194,6 +203,12 @@ class ExpertsForward:
             gate_up = config.converted(gate_up, int8, config.dtype, gated)
             down = config.converted(down, int8, config.dtype)
         self._weights = self._weights._replace(gate_up=gate_up, down=down)
+
+    def with_weights(self, weights: ExpertWeights) -> "ExpertsForward":
+        """Other experts for the same batches, with their weights converted."""
+        others = ExpertsForward(self.config, weights, self._saves_z)
+        others.convert_weights()
+        return others
 
     def _parts(self, batch: Batch, rows: range | None = None) -> Iterator[Part]:
         # A part quantises only the experts that it meets, but would cast them all.
@@ -224,9 +239,9 @@ class ExpertsForward:
                 else:
                     sums.add_products(config.kernels, products, part.routes, tokens)
 
-    def put(self, batch: Batch, out_RH: Tensor) -> None:
-        """`add` without the sum: `out_RH` gets a row for each route, by token and then by k."""
-        config, places = self.config, batch.routes.order.argsort().argsort()
+    def put(self, batch: Batch, out_RH: Tensor, places: Tensor) -> None:
+        """`add` without the sum: each route's output goes to its place in `out_RH`."""
+        config = self.config
         assert batch.x is not None
         for part in self._parts(batch):
             with span("forward experts"):

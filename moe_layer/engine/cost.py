@@ -1,4 +1,4 @@
-"""The cost model: a simulation of the real schedules, with one link and a few rates.
+"""The cost model: a simulation of the real schedules, with a network and a few rates.
 
 It reads nothing but its arguments and the table below, so all ranks choose alike.
 """
@@ -23,8 +23,10 @@ from .options import PRECISIONS
 EARLY_SHARE = 1 / 3
 # `auto` pays at most this share of a step for overlap, in case the link turns out to be fast.
 MAX_OVERHEAD = 0.04
-# `auto` cannot know the link, so it plans for one whose transfers take this share of the compute.
+# Without `link_gbps`, `auto` plans for a link whose transfers take this share of the compute.
 PLANNED_WIRE_SHARE = 1 / 3
+# How much faster a link within a node is taken to be than `link_gbps`, which is between nodes.
+NODE_LINK_FACTOR = 10
 _WAVES = (2, 3, 4, 6, 8)
 
 _log = logging.getLogger("moe_layer")
@@ -37,16 +39,36 @@ class Machine(NamedTuple):
     float_ops: float
     weights_per_second: float  # read once more, and laid out for a matmul
     wave_seconds: float  # launching one more wave's kernels and transfers, per direction
+    loan_link: float  # bytes per second, for which loans are priced without `link_gbps`
     is_gpu: bool = False  # whose kernels keep other values between them than a CPU's or an NPU's
     library_share: float = 0.0  # of the device, left to the collective library beside a transfer
 
 
 MACHINES = {
-    "cpu": Machine(145e9, 82e9, 3.5e9, 1e-3),  # one Zen 3 core at the benchmarks' shapes
-    # An H100's class, assumed. 16 of its 132 multiprocessors are left to NCCL.
-    "accelerator": Machine(800e12, 450e12, 1e12, 0.1e-3, True, 16 / 132),
+    "cpu": Machine(145e9, 82e9, 3.5e9, 1e-3, 1.25e9),  # one Zen 3 core at the benchmarks' shapes
+    # An H100's class on NVLink, assumed. 16 of its 132 multiprocessors are left to NCCL.
+    "accelerator": Machine(800e12, 450e12, 1e12, 0.1e-3, 450e9, True, 16 / 132),
 }
 _OTHER_ACCELERATOR = MACHINES["accelerator"]._replace(is_gpu=False, library_share=0.0)
+
+
+class Network(NamedTuple):
+    """Speeds are in bytes per second, each way, for one rank."""
+
+    link: float | None = None  # between nodes if there are several; None if it is not known
+    node_size: int = 1  # ranks
+    node_link: float | None = None
+    relays: bool = False  # whether the exchange has two levels
+
+    @staticmethod
+    def of(link_gbps: float | None, node_size: int, ranks: int) -> "Network":
+        link = None if link_gbps is None else link_gbps * 1e9 / 8
+        if node_size in (1, ranks):
+            return Network(link, node_link=link)
+        return Network(link, node_size, link and link * NODE_LINK_FACTOR, relays=True)
+
+
+_UNKNOWN_NETWORK = Network()
 
 
 class CostInputs(NamedTuple):
@@ -62,6 +84,7 @@ class CostInputs(NamedTuple):
     kept_per_route: int
     # Whether forward's combine has a row for each route. A rank's own routes then go in the waves.
     per_route: bool = False
+    top_k: int = 1
 
 
 class Choice(NamedTuple):
@@ -131,10 +154,16 @@ def machine_for(device_type: str) -> Machine:
     return MACHINES.get("accelerator" if device_type == "cuda" else device_type, _OTHER_ACCELERATOR)
 
 
+def _visits(num_experts: int, top_k: int, parts: int) -> float:
+    """The chance that a token with random experts needs a given one of so many equal parts."""
+    if top_k > num_experts:
+        return 1.0
+    return 1 - math.comb(num_experts - num_experts // parts, top_k) / math.comb(num_experts, top_k)
+
+
 def even_traffic(tokens: int, num_experts: int, top_k: int, ranks: int) -> Traffic:
     """The load to expect when every token draws its experts at random."""
-    elsewhere = num_experts - num_experts // ranks
-    visits = 1 - math.comb(elsewhere, top_k) / math.comb(num_experts, top_k)  # one given rank
+    visits = _visits(num_experts, top_k, ranks)
     routes, copies = tokens * top_k, tokens * visits
     return Traffic(
         ranks, routes, routes / ranks, copies * (ranks - 1), round(copies * ranks), routes
@@ -148,6 +177,49 @@ def _leg_bytes(sizes: CostInputs, traffic: Traffic) -> list[float]:
     return [size * count for size, count in zip(sizes.legs, rows, strict=True)]
 
 
+def crossing_share(sizes: CostInputs, ranks: int, network: Network) -> float:
+    """Rows that cross to another node, for each of a token's copies to another rank, when tokens
+    draw their experts at random."""
+    experts, nodes = sizes.local_experts * ranks, ranks // network.node_size
+    if not network.relays:
+        return (ranks - network.node_size) / max(1, ranks - 1)
+    crossings = (nodes - 1) * _visits(experts, sizes.top_k, nodes)
+    return crossings / ((ranks - 1) * _visits(experts, sizes.top_k, ranks))
+
+
+def _leg_seconds(
+    sizes: CostInputs, traffic: Traffic, link: float, network: Network
+) -> tuple[list[float], float]:
+    """Of each leg, on the slower of its two links; and of all legs' hops within a node, if these
+    are hops of their own."""
+    legs, ranks, size = _leg_bytes(sizes, traffic), traffic.ranks, network.node_size
+    if size == 1 or network.node_link is None:
+        return [leg / link for leg in legs], 0.0
+    crossing = [crossing_share(sizes, ranks, network)] * 4
+    if sizes.per_route:  # no relay sums those rows
+        crossing[1] = (ranks - size) / (ranks - 1)
+    inside = (size - 1) / (ranks - 1) * (ranks // size if network.relays else 1) / network.node_link
+    seconds = [leg * max(share / link, inside) for leg, share in zip(legs, crossing, strict=True)]
+    return seconds, sum(legs) * inside if network.relays else 0.0
+
+
+def loan_price(sizes: CostInputs, weight_bytes: int, machine: Machine, network: Network) -> int:
+    """The routes of a training step that take as long as one loan's transfers: two copies out, and
+    a gradient home. The expert's size cancels. It ignores whether gradients are enabled, since a
+    recomputed layer must make the same loans."""
+    forward, backward = sizes.int8, sizes.int8_backward
+    sent = sum(1 if int8 else weight_bytes for int8 in (forward, backward, False))
+    rates = (machine.int8_ops if int8 else machine.float_ops for int8 in (forward, *[backward] * 2))
+    route_seconds = sum(2 / rate for rate in rates)
+    return math.ceil(min(sent / (network.node_link or machine.loan_link) / route_seconds, 2**62))
+
+
+def after_loans(traffic: Traffic, most_routes: int, moved_routes: int) -> Traffic:
+    """A moved route makes at most one more copy, and no rank gets more copies than routes."""
+    most_copies = min(traffic.most_copies + moved_routes, max(traffic.most_copies, most_routes))
+    return traffic._replace(most_copies=most_copies, most_routes=most_routes)
+
+
 def _most_rows(sizes: CostInputs, traffic: Traffic) -> int:
     """That a rank has on one leg."""
     return max(traffic.most_copies, traffic.most_routes if sizes.per_route else 0)
@@ -159,9 +231,14 @@ def wire_bytes(sizes: CostInputs, traffic: Traffic) -> float:
 
 
 def estimate(
-    choice: Choice, sizes: CostInputs, traffic: Traffic, machine: Machine, link: float
+    choice: Choice,
+    sizes: CostInputs,
+    traffic: Traffic,
+    machine: Machine,
+    link: float,
+    network: Network = _UNKNOWN_NETWORK,
 ) -> Estimate:
-    """`link` is in bytes per second, each way."""
+    """`link` is in bytes per second, each way. If the `network` has nodes, it lies between them."""
     operations = 2 * sizes.weights_per_expert * traffic.routes
     forward = operations / (machine.int8_ops if sizes.int8 else machine.float_ops)
     # Of the inputs, and as much again of the weights.
@@ -192,8 +269,8 @@ def estimate(
             ),
             (early_back + backward * own, backward * remote + again_back + wave, backward),
         )
-    legs = [size / link for size in _leg_bytes(sizes, traffic)]
-    total = waited = 0.0
+    legs, second_hops = _leg_seconds(sizes, traffic, link, network)
+    total = waited = second_hops / choice.waves  # one wave's worth has nothing to cover it
     for work, seconds in zip(passes, (legs[:2], legs[2:]), strict=True):
         simulation = _Simulation(choice.waves, work, seconds)
         simulation.start_dispatch(0)
@@ -230,6 +307,7 @@ def choose(
     machine: Machine,
     workspace_bytes: int,
     never_blocks: bool = False,
+    network: Network = _UNKNOWN_NETWORK,
 ) -> tuple[Choice, str]:
     """The schedule for a call, and the reason for it. `never_blocks` rules out `alltoall`, unless
     it was asked for."""
@@ -239,7 +317,7 @@ def choose(
     # Rounded, so that a training run asks the same few questions again and again.
     routes, own_routes, remote_copies = map(_rounded, traffic[1:4])
     typical = Traffic(traffic.ranks, routes, own_routes, remote_copies, 0, 0)
-    choice, reason = _fastest(strategy == "fused" or too_large, sizes, typical, machine)
+    choice, reason = _fastest(strategy == "fused" or too_large, sizes, typical, machine, network)
     if too_large:
         reason = "the other strategies could outgrow workspace_bytes"
     if never_blocks and choice.strategy == "alltoall":
@@ -259,15 +337,20 @@ def _rounded(count: float) -> float:
 
 @lru_cache(maxsize=1024)
 def _fastest(
-    only_fused: bool, sizes: CostInputs, traffic: Traffic, machine: Machine
+    only_fused: bool, sizes: CostInputs, traffic: Traffic, machine: Machine, network: Network
 ) -> tuple[Choice, str]:
     blocking = Choice("alltoall")
     if not traffic.remote_copies:
         return Choice("fused") if only_fused else blocking, "no token leaves its rank"
-    base = estimate(blocking, sizes, traffic, machine, math.inf).compute
-    link = wire_bytes(sizes, traffic) / (base * PLANNED_WIRE_SHARE)
     choices = [Choice("fused", waves) for waves in _WAVES]
     choices += [] if only_fused else [blocking, Choice("mc2")]
+    if (known := network.link) is not None:
+        best = min(
+            choices, key=lambda c: estimate(c, sizes, traffic, machine, known, network).total
+        )
+        return best, "it is the fastest on the given link"
+    base = estimate(blocking, sizes, traffic, machine, math.inf).compute
+    link = wire_bytes(sizes, traffic) / (base * PLANNED_WIRE_SHARE)
     estimates = {choice: estimate(choice, sizes, traffic, machine, link) for choice in choices}
     # The library's share counts in the total, but not against the limit: alone, it exceeds that.
     whole = machine._replace(library_share=0.0)
@@ -292,6 +375,7 @@ def cost_inputs(
     precision: Precision,
     batch_invariant: bool = False,
     is_gpu: bool = False,
+    relays: bool = False,
 ) -> CostInputs:
     wide, z_size = sum_dtype(dtype), projections * expert_size
     token, probs = Field(dtype, hidden_size), Field(wide, top_k)
@@ -312,6 +396,8 @@ def cost_inputs(
         intermediates = (4 + int8_backward) * z_size + 2 * expert_size + 2 * hidden_size
     elif is_gpu:
         intermediates += wide.itemsize * hidden_size
+    # A relay holds two more waves each way, as they cross, and its sums.
+    relayed = 4 * (legs[2] + legs[3]) + wide.itemsize * hidden_size if relays else 0
     return CostInputs(
         legs,
         int8,
@@ -320,8 +406,9 @@ def cost_inputs(
         local_experts=local_experts,
         # Backward is the larger: two waves each way, as sent and as received; then the operands,
         # and the sorting of the ids.
-        transient_per_copy=4 * (legs[2] + legs[3]) + operands + 32 * top_k,
+        transient_per_copy=4 * (legs[2] + legs[3]) + operands + 32 * top_k + relayed,
         transient_per_route=intermediates + output,
         kept_per_route=z_size * (2 if int8 else dtype.itemsize) + 8 + wide.itemsize,
         per_route=batch_invariant,
+        top_k=top_k,
     )

@@ -41,6 +41,9 @@ class Options(NamedTuple):
     recompute: bool
     workspace_bytes: int
     batch_invariant: bool
+    borrow_experts: int = 0
+    ranks_per_node: int | None = None
+    link_gbps: float | None = None
 
     def checked(self) -> "Options":
         checks.matmul_options(self.precision, self.backend, self.rotate)
@@ -48,7 +51,22 @@ class Options(NamedTuple):
         checks.flag("recompute", self.recompute)
         checks.integer("workspace_bytes", self.workspace_bytes)
         checks.batch_invariant(self.batch_invariant, self.precision)
+        checks.integer("borrow_experts", self.borrow_experts, lowest=0)
+        if self.ranks_per_node is not None:
+            checks.integer("ranks_per_node", self.ranks_per_node)
+        if self.link_gbps is not None:
+            checks.number("link_gbps", self.link_gbps)
         return self
+
+    def node_size(self, ranks: int) -> int:
+        """How many of a group's ranks share a node. The whole group may lie within one."""
+        size = self.ranks_per_node or ranks
+        if ranks % size and size % ranks:
+            raise ValueError(
+                f"ranks_per_node must divide the group's {ranks} ranks, or be a multiple of them; "
+                f"got {size}"
+            )
+        return min(size, ranks)
 
     @property
     def int8(self) -> Int8Use:

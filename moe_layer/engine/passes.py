@@ -19,6 +19,7 @@ from ..comm.schedules import SCHEDULES
 from ..comm.transport import Handle
 from ..kernels import Kernels, Rows, TokenSums, Weights, sum_dtype
 from ..kernels.flops import counted
+from ..torch_support import span
 from . import cost
 from .arithmetic import (
     Batch,
@@ -28,9 +29,10 @@ from .arithmetic import (
     rows_in,
     without_autocast,
 )
+from .lending import start_lending, start_returning, to_lend
 from .plan import CallPlan, plan_call
 from .weights import ExpertShard, ExpertWeights, GradientBuffers
-from .wgrad import WeightGradients
+from .wgrad import Returned, WeightGradients
 
 
 class Combined(NamedTuple):
@@ -106,10 +108,12 @@ class _Pass(Transfer):
     """
 
     _experts: ExpertsForward | ExpertsBackward
+    _borrowing: Handle[ExpertWeights]
 
     def __init__(self, plan: CallPlan, direction: str, outgoing: Outgoing, sums: Sums) -> None:
         super().__init__(plan.call, plan.exchange, direction, outgoing, sums, plan.config.dtype)
         self.plan, self.outgoing, self._phase = plan, outgoing, f"{direction} combine"
+        self._direction = direction
         self._fault: Exception | None = None
         self._status: Handle[None] | None = None
         if isinstance(sums.rows, TokenSums):
@@ -129,12 +133,35 @@ class _Pass(Transfer):
     def _beside_transfers(self, in_flight: bool = True) -> Iterator[None]:
         """For the experts' work while rows may be travelling."""
         usual = self._experts.config
-        if in_flight:
+        if in_flight or self.plan.lending is not None:
             self._experts.config = self._leaving_room(usual)
         try:
             yield
         finally:
             self._experts.config = usual
+
+    def _run_schedule(self, weights: ExpertWeights | None) -> None:
+        """Lent experts set out behind the first wave, and the routes to a rank's own experts cover
+        them. `weights` is None if this rank has failed already."""
+        assert self.plan.exchange is not None
+        assert self.exchange is not None
+        lending, lent = self.plan.lending, None
+        with owing_transfers(self.call.transport):
+            if lending is not None:
+                with self._deferring_faults(), span(f"{self._direction} weights to lend"):
+                    if weights is not None:
+                        config = self._leaving_room(self.plan.config)
+                        lent = to_lend(config, weights, lending.loans.lent, self._direction)
+                self._borrowing = start_lending(self.call, lending, self._direction, lent)
+                del lent
+            SCHEDULES[self.plan.exchange.schedule](self.exchange, self)  # type: ignore[arg-type]
+            if lending is not None:
+                self._borrowing.wait()  # a lender's copies are held until then
+                del self._borrowing
+
+    def _split(self, batch: Batch, wave: int | None = None) -> tuple[Batch, Batch | None]:
+        """As `LendingPlan.split`."""
+        return (batch, None) if self.plan.lending is None else self.plan.lending.split(batch, wave)
 
     def _wave_sums(self, like: Tensor, shape: tuple[int, int]) -> TokenSums:
         """Within a bounded workspace, they hold the outputs of only one part."""
@@ -210,6 +237,7 @@ class ForwardPass(_Pass):
     """Making one is the count exchange. The tensors have been checked."""
 
     _experts: ExpertsForward
+    _borrowed_experts: ExpertsForward | None = None
 
     def __init__(self, shard: ExpertShard, x: Tensor, expert_ids: Tensor, probs: Tensor) -> None:
         kernels = shard.options.kernels(x.device, x.dtype)
@@ -222,6 +250,8 @@ class ForwardPass(_Pass):
         self._like, self._y = x.new_empty(0), kernels.token_sums(x, *x.shape)
         self._y.reserve()
         plan = plan_call(shard._replace(weights=self.weights), config, expert_ids, needs)
+        if plan.lending is not None:
+            expert_ids = plan.lending.loans.expert_ids
         with without_autocast(x), owing_transfers(shard.transport):
             outgoing = Outgoing(config.forward_operand(x.detach()), expert_ids, probs.detach())
             super().__init__(plan, "forward", outgoing, Sums(self._y))
@@ -239,8 +269,8 @@ class ForwardPass(_Pass):
                 for tokens, batch in self._saved.own:
                     experts.add(batch, self._y, tokens)
             else:
-                with owing_transfers(self.call.transport):
-                    SCHEDULES[self.plan.exchange.schedule](self.exchange, self)
+                self._run_schedule(self.weights)
+                self._borrowed_experts = None
                 self._raise_deferred_fault()
         (own, received), self._saved = self._saved, SavedBatches([], [])
         del self._experts
@@ -257,11 +287,20 @@ class ForwardPass(_Pass):
             batch = self._experts.batch(rows_in(x, tokens), probs[tokens], routes)
             self._saved.own.append((tokens, batch))
 
+    def _borrowed(self) -> ExpertsForward:
+        """Waits for their weights."""
+        if self._borrowed_experts is None:
+            self._borrowed_experts = self._experts.with_weights(self._borrowing.wait())
+        return self._borrowed_experts
+
     def _run_own_routes(self, early: bool) -> None:
         for tokens, batch in self._saved.own:
-            cut = int(len(batch.routes) * cost.EARLY_SHARE)
-            rows = range(cut) if early else range(cut, len(batch.routes))
-            self._experts.add(batch, self._y, tokens, rows)
+            home, borrowed = self._split(batch)
+            cut = min(int(len(batch.routes) * cost.EARLY_SHARE), len(home.routes))
+            rows = range(cut) if early else range(cut, len(home.routes))
+            self._experts.add(home, self._y, tokens, rows)
+            if borrowed is not None and not early:
+                self._borrowed().add(borrowed, self._y, tokens)
 
     def overlap_dispatch(self) -> None:
         with self._deferring_faults(), self._beside_transfers():
@@ -277,16 +316,24 @@ class ForwardPass(_Pass):
         if self._fault is None:
             with self._deferring_faults(), self._beside_transfers(self.exchange.waves > 1):
                 batch = self._experts.batch(arrival.rows, arrival.probs, arrival.routes)
-                (shape,) = self.exchange.result_shapes(wave)
-                outputs: Total
-                if self.plan.config.options.batch_invariant:
-                    self._experts.put(batch, outputs := self._like.new_empty(shape))
-                else:
-                    self._experts.add(batch, outputs := self._wave_sums(self._like, shape))
+                outputs = self._outputs(batch, wave, *self.exchange.result_shapes(wave))
                 if self.call.needs:
                     self._saved.received.append(batch)
                 results = [outputs]
         return self._outcome(wave, results)
+
+    def _outputs(self, batch: Batch, wave: int, shape: tuple[int, int]) -> Total:
+        home, borrowed = self._split(batch, wave)
+        if self.plan.config.options.batch_invariant:  # a row for each route, by token and then by k
+            rows, places = self._like.new_empty(shape), batch.routes.order.argsort().argsort()
+            self._experts.put(home, rows, places[: len(home.routes)])
+            if borrowed is not None:
+                self._borrowed().put(borrowed, rows, places[len(home.routes) :])
+            return rows
+        self._experts.add(home, sums := self._wave_sums(self._like, shape))
+        if borrowed is not None:
+            self._borrowed().add(borrowed, sums)
+        return sums
 
     def overlap_combine(self) -> None:
         if self._fault is None:
@@ -298,6 +345,9 @@ class BackwardPass(_Pass):
     """The dgrad of a call. Its wgrad waits in `weight_gradients`, to cover the last combine."""
 
     _experts: ExpertsBackward
+    _borrowed_experts: ExpertsBackward | None = None
+    _borrowed_gradients: WeightGradients | None = None
+    _returning: Handle[Returned] | None = None  # the lent experts' gradients
 
     def __init__(self, plan: CallPlan, dy: Tensor, top_k: int) -> None:
         with without_autocast(dy):
@@ -319,33 +369,66 @@ class BackwardPass(_Pass):
     ) -> None:
         """`load` gives what forward saved, and `trained` names the weights whose wgrad is wanted.
         Unless `may_flush`, none of that is computed here, however much memory its operands take."""
-        self.has_run = True
+        self.has_run, self._wants_wgrad, weights = True, bool(trained), None
         with self._deferring_faults():
-            weights, self._saved = load()
-            config = self._config_for(weights.down.mT)
-            max_bytes = self.plan.max_deferred_bytes if may_flush else None
-            overlaps = self.plan.exchange is not None and self.plan.exchange.schedule != "alltoall"
-            kernels = (self._leaving_room(config) if overlaps else config).kernels
-            routes = sum(len(batch.routes) for batch in self._saved.batches)
-            self.weight_gradients = WeightGradients(
-                kernels, config.options, weights, trained, buffers, max_bytes, routes
-            )
-            self._experts = ExpertsBackward(config, weights, self.weight_gradients)
+            saved_weights, self._saved = load()
+            config = self._config_for(saved_weights.down.mT)
+            self._plan_wgrad(config, saved_weights, trained, buffers, may_flush)
+            assert self.weight_gradients is not None
+            self._experts = ExpertsBackward(config, saved_weights, self.weight_gradients)
+            weights = saved_weights
         with without_autocast(self._like):
-            if self.plan.exchange is not None and self.exchange is not None:
-                with owing_transfers(self.call.transport):
-                    SCHEDULES[self.plan.exchange.schedule](self.exchange, self)
+            if self.exchange is not None:
+                self._run_schedule(weights)
+                self._borrowed_experts = self._borrowed_gradients = None
             elif self._fault is None:
                 self._run_own_routes()
         self._raise_deferred_fault()
         del self._saved, self._experts
 
-    def _run_own_routes(self) -> None:
+    def _plan_wgrad(
+        self,
+        config: ComputeConfig,
+        weights: ExpertWeights,
+        trained: Sequence[str],
+        buffers: GradientBuffers | None,
+        may_flush: bool,
+    ) -> None:
+        plan, lending, options = self.plan, self.plan.lending, config.options
+        overlaps = plan.exchange is not None and plan.exchange.schedule != "alltoall"
+        kernels = (self._leaving_room(config) if overlaps or lending else config).kernels
+        max_bytes = plan.max_deferred_bytes
+        routes = sum(len(batch.routes) for batch in self._saved.batches)
+        if lending is not None and (borrowed := lending.borrowed_routes):
+            shapes = weights._replace(**lending.gradient_shapes())
+            share = max_bytes and max_bytes * borrowed // routes
+            self._borrowed_gradients = WeightGradients(
+                kernels, options, shapes, trained, None, share, borrowed
+            )
+            max_bytes, routes = max_bytes and max_bytes - (share or 0), routes - borrowed
+        self.weight_gradients = WeightGradients(
+            kernels, options, weights, trained, buffers, max_bytes if may_flush else None, routes
+        )
+
+    def _borrowed(self) -> ExpertsBackward:
+        """Waits for their weights."""
+        if self._borrowed_experts is None:
+            assert self._borrowed_gradients is not None
+            config, weights = self._experts.config, self._borrowing.wait()
+            self._borrowed_experts = ExpertsBackward(config, weights, self._borrowed_gradients)
+            self._borrowed_experts.convert_weights(wants_dx=self.sums.rows is not None)
+        return self._borrowed_experts
+
+    def _run_own_routes(self, to_borrowed: bool = False) -> None:
         dy: Rows = self.outgoing.rows
         dx, dprobs = self.sums
         assert not isinstance(dx, Tensor)
         for tokens, batch in self._saved.own:
-            self._experts.add(batch, rows_in(dy, tokens), dx, dprobs, tokens)
+            home, borrowed = self._split(batch)
+            if not to_borrowed:
+                self._experts.add(home, rows_in(dy, tokens), dx, dprobs, tokens)
+            elif borrowed is not None:
+                self._borrowed().add(borrowed, rows_in(dy, tokens), dx, dprobs, tokens)
 
     def overlap_dispatch(self) -> None:
         if self._fault is None:
@@ -361,12 +444,32 @@ class BackwardPass(_Pass):
                 shapes, (rows, probs) = self.exchange.result_shapes(wave), self.sums
                 dx = None if rows is None else self._wave_sums(self._like, shapes[0])
                 dprobs = None if probs is None else probs.new_zeros(shapes[-1])
-                self._experts.add(self._saved.received[wave], arrival.rows, dx, dprobs)
+                home, borrowed = self._split(self._saved.received[wave], wave)
+                self._experts.add(home, arrival.rows, dx, dprobs)
+                if borrowed is not None:
+                    self._borrowed().add(borrowed, arrival.rows, dx, dprobs)
                 results = [each for each in (dx, dprobs) if each is not None]
         return self._outcome(wave, results)
 
     def overlap_combine(self) -> None:
-        """The wgrad does, as a stage of its own."""
+        """Finishes with the borrowed experts. Their gradients go home under the wgrad of this
+        rank's own experts, which follows as a stage of its own."""
+        if (lending := self.plan.lending) is None:
+            return
+        gradients = {}
+        if self._fault is None and self._borrowed_gradients is not None:
+            with self._deferring_faults(), self._beside_transfers():
+                self._run_own_routes(to_borrowed=True)
+                gradients = self._borrowed_gradients.sums()
+        if lending.blank_gradients:
+            wanted, fault = self._wants_wgrad, self._fault
+            self._returning = start_returning(self.call, lending, gradients, wanted, fault)
+
+    def wait_combine(self) -> Combined:
+        combined = super().wait_combine()
+        if self._returning is not None and not self._wants_wgrad:
+            self._returning.wait()  # which raises if another rank wants them
+        return combined
 
     def finish_weight_gradients(self) -> list[Tensor | None]:
         gradients, self.weight_gradients = self.weight_gradients, None
@@ -375,5 +478,6 @@ class BackwardPass(_Pass):
                 f"{self.call.transport.name}: this backward pass has given its weight gradients "
                 "already; start again from the layer's output"
             )
+        returning, self._returning = self._returning, None
         with without_autocast(self._like):
-            return gradients.finish()
+            return gradients.finish() if returning is None else gradients.finish(returning.wait)

@@ -9,13 +9,25 @@ from torch import Tensor
 
 from .. import checks
 from ..comm.all_to_all import AllToAllPlan
-from ..comm.counts import Call, GradNeeds, Traffic, exchange_counts, sort_counted
+from ..comm.counts import (
+    Call,
+    Counts,
+    GradNeeds,
+    Tally,
+    Traffic,
+    exchange_counts,
+    exchange_rows,
+    sort_counted,
+)
 from ..comm.exchange import ExchangePlan, Shape, VendorOffer, vendor_offer
 from ..comm.header import Settings, owing_transfers
 from ..comm.transport import GroupTransport
-from ..kernels import PackedWeights, Routes
+from ..comm.two_level import Nodes, TwoLevelPlan
+from ..kernels import PackedWeights, Routes, shape_proxy
 from . import cost
 from .arithmetic import ComputeConfig
+from .lending import LendingPlan, lending_settings
+from .loans import Loans, apply_loans, plan_loans
 from .weights import ExpertShard
 
 # Ranks may differ in these options, which change no transfer.
@@ -32,14 +44,17 @@ class CallPlan(NamedTuple):
     max_held_bytes: int | None  # of the rows that wait to be summed
     exchange: ExchangePlan | None = None  # None on a lone rank
     own_routes: int = 0  # across ranks: of this rank's tokens to its own experts
+    lending: LendingPlan | None = None  # None if no expert is lent
 
     def own_batches(self, expert_ids: Tensor) -> Iterator[tuple[slice, Routes]]:
-        """The routes that bypass the exchange, with the run of tokens that they are of."""
+        """The routes that bypass the exchange, with the run of tokens that they are of. Where
+        experts are lent, the ids are the renamed ones."""
         kernels, experts, most = self.config.kernels, self.local_experts, self.config.max_part_rows
         if self.exchange is not None:
             if not self.exchange.carries_own_routes:
-                local_ids = expert_ids - self.call.transport.rank * experts
-                yield slice(None), sort_counted(kernels, local_ids, experts, self.own_routes)
+                slots = experts if self.lending is None else self.lending.loans.slots
+                local_ids = expert_ids - self.call.transport.rank * slots
+                yield slice(None), sort_counted(kernels, local_ids, slots, self.own_routes)
         elif not self.config.options.batch_invariant or most is None or expert_ids.numel() <= most:
             yield slice(None), kernels.sort_routes(expert_ids, experts, spare=True)
         else:  # a sum in k order needs all of a token's routes in one part
@@ -56,6 +71,8 @@ def plan_call(
     transport, options, top_k = shard.transport, shard.options, expert_ids.shape[1]
     experts, hidden_size, expert_size = shard.weights.down.shape
     machine, workspace = cost.machine_for(expert_ids.device.type), options.workspace_bytes
+    node_size = options.node_size(transport.size)
+    network = cost.Network.of(options.link_gbps, node_size, transport.size)
     sizes = cost.cost_inputs(
         hidden_size,
         expert_size,
@@ -66,11 +83,14 @@ def plan_call(
         options.precision,
         options.batch_invariant,
         machine.is_gpu,
+        network.relays,
     )
 
     def choose(traffic: Traffic, never_blocks: bool = False) -> tuple[cost.Choice, int | None]:
         """A schedule, and the bytes that each of its three kinds of buffer may take."""
-        choice, _ = cost.choose(options.strategy, sizes, traffic, machine, workspace, never_blocks)
+        choice, _ = cost.choose(
+            options.strategy, sizes, traffic, machine, workspace, never_blocks, network
+        )
         return choice, cost.workspace_share(workspace) if choice.strategy == "fused" else None
 
     def in_parts(share: int | None) -> ComputeConfig:
@@ -86,7 +106,7 @@ def plan_call(
         call = Call(transport, needs if torch.is_grad_enabled() else GradNeeds.NOTHING)
         return CallPlan(call, in_parts(share), experts, share, share)
 
-    vendor = _vendor_offer(shard, config, expert_ids)
+    vendor = None if network.relays else _vendor_offer(shard, config, expert_ids)
     settings = {**_settings(shard, config, expert_ids), **(vendor.settings if vendor else {})}
     offer = vendor is not None and vendor.offer()
     fingerprint = shard.weights.fingerprint()
@@ -94,32 +114,91 @@ def plan_call(
         transport, expert_ids, experts, needs, settings, offer=offer, fingerprint=fingerprint
     )
     _warn_of_copies(transport, counts.fingerprints)
-    traffic = counts.traffic
-    if vendor is not None:
+    traffic, loans = counts.traffic, None
+    if options.borrow_experts:
+        price = cost.loan_price(sizes, shape_proxy(shard.weights.down).itemsize, machine, network)
+        with owing_transfers(transport):
+            loans = _make_loans(counts, config, expert_ids, experts, price)
+    if loans is not None:
+        traffic = cost.after_loans(traffic, loans.most_routes, loans.moved_routes)
+    if shard.count_routes is not None:
+        shard.count_routes(counts.routes_computed if loans is None else loans.routes_computed)
+    if vendor is not None and loans is None:
         unshared = traffic._replace(most_copies=traffic.most_routes)  # there, no copy is shared
-        if exchange := vendor.plan(counts, cost.unbounded_bytes(sizes, unshared) <= workspace):
-            return CallPlan(counts.call, config, experts, None, None, exchange)
+        if offered := vendor.plan(counts, cost.unbounded_bytes(sizes, unshared) <= workspace):
+            return CallPlan(counts.call, config, experts, None, None, offered)
     if options.batch_invariant:
         traffic = traffic._replace(most_copies=counts.most_tokens * top_k)
     with owing_transfers(transport):
         choice, share = choose(traffic, vendor is not None and vendor.prefers_overlap(counts))
         wave_rows = None if share is None else share // sizes.transient_per_copy
-        exchange = AllToAllPlan.of(
-            counts,
-            config.kernels,
-            config.dtype,
-            experts,
-            *choice,
-            wave_rows,
-            options.batch_invariant,
-        )
-    held = None
+        exchange, lending = _plan_exchange(shard, config, counts, loans, choice, wave_rows, network)
+    own_routes, held = (counts if loans is None else loans).own_routes, None
     if share is not None:
         waves = exchange.waves
         copies = max(max(sum(wave.send_counts), sum(wave.receive_counts)) for wave in waves)
-        routes = max(counts.own_routes, *(sum(wave.routes_received) for wave in waves))
+        routes = max(own_routes, *(sum(wave.routes_received) for wave in waves))
         held = cost.left_over(sizes, share, copies, routes)
-    return CallPlan(counts.call, in_parts(share), experts, share, held, exchange, counts.own_routes)
+    config = in_parts(share)
+    return CallPlan(counts.call, config, experts, share, held, exchange, own_routes, lending)
+
+
+def _make_loans(
+    counts: Counts, config: ComputeConfig, expert_ids: Tensor, experts: int, price: int
+) -> Loans | None:
+    """No more is exchanged if the header shows already that no loan could pay."""
+    traffic, transport, options = counts.traffic, counts.call.transport, config.options
+    node_size = options.node_size(transport.size)
+    if node_size == 1 or traffic.most_routes <= traffic.routes + 2 * price:
+        return None
+    own_E = config.kernels.count_routes(expert_ids, experts * transport.size)
+    _, counts_WE = exchange_rows(counts.call, own_E.expand(transport.size, -1))
+    loads = counts_WE.sum(0).tolist()
+    loans, _ = plan_loans(loads, transport.size, options.borrow_experts, price, node_size)
+    if not loans:
+        return None
+    return apply_loans(config.kernels, loans, transport.rank, counts_WE, expert_ids)
+
+
+def _plan_exchange(
+    shard: ExpertShard,
+    config: ComputeConfig,
+    counts: Counts,
+    loans: Loans | None,
+    choice: cost.Choice,
+    wave_rows: int | None,
+    network: cost.Network,
+) -> tuple[AllToAllPlan | TwoLevelPlan, LendingPlan | None]:
+    experts, in_k_order = len(shard.weights.down), config.options.batch_invariant
+    slots = experts if loans is None else loans.slots
+    flat = AllToAllPlan.for_strategy(
+        counts.call, config.kernels, config.dtype, slots, choice.strategy, in_k_order
+    )
+    if loans is None and not network.relays:
+        return flat.over(counts, choice.waves, wave_rows), None
+
+    # One recount gives the sizes of the renamed routes, of both hops, and of the borrowed routes.
+    ranks_TK, tallies = counts.ranks_TK, list[Tally]()
+    if loans is not None:
+        ranks_TK = loans.expert_ids.div(slots, rounding_mode="floor")
+    if not flat.carries_own_routes:
+        ranks_TK = ranks_TK.where(ranks_TK != counts.call.transport.rank, -1)
+    counts = counts.towards(ranks_TK)
+    if nodes := Nodes(counts, network.node_size) if network.relays else None:
+        tallies += nodes.tallies
+    if loans is not None:
+        borrowed = counts.towards(ranks_TK.where(loans.expert_ids % slots >= experts, -1))
+        tallies.append(borrowed.tally)
+    relayed = network.node_size if nodes else 1
+    counts, tables = counts.recount(choice.waves, wave_rows, in_k_order, tallies, relayed)
+
+    exchange = flat.over(counts) if nodes is None else nodes.plan(flat, counts, tables)
+    if loans is None:
+        return exchange, None
+    waves = borrowed.with_tally(tables[-1]).wave_sizes(counts.ranges)
+    own = 0 if flat.carries_own_routes else loans.own_borrowed_routes
+    in_waves = [sum(wave.routes_received) for wave in waves]
+    return exchange, LendingPlan.of(loans, in_waves, own, shard, config)
 
 
 def _warn_of_copies(transport: GroupTransport, fingerprints: list[int]) -> None:
@@ -159,6 +238,10 @@ def _settings(shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor) -> 
     }
     if options.batch_invariant:
         settings["backend"] = config.kernels.description  # each rounds activations in its own way
+    if options.link_gbps is not None:
+        settings["link_gbps"] = float(options.link_gbps)
+    if options.borrow_experts:
+        settings.update(lending_settings(shard, config))
     return settings
 
 

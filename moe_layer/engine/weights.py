@@ -109,3 +109,5 @@ class ExpertShard(NamedTuple):
     transport: GroupTransport  # over the ranks that hold the other shards
     settings: Settings | None = None  # the caller's own, on which all ranks must agree too
     gradient_buffers: GradientBuffers | None = None
+    # Across ranks, it is told how many routes this rank computes in the call.
+    count_routes: Callable[[int], None] | None = None

@@ -1,6 +1,6 @@
 """The weight gradients (wgrad) of one backward pass: when they are multiplied, and into what."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor
@@ -9,6 +9,9 @@ from ..kernels import Kernels, OuterProduct, Stack, WeightList, shape_proxy, sum
 from ..torch_support import span
 from .options import Options
 from .weights import ExpertWeights, GradientBuffers
+
+# Terms of gradients, each with the name of its weight and its local expert.
+Returned = Sequence[tuple[str, int, Tensor]]
 
 
 class WeightGradients:
@@ -61,16 +64,24 @@ class WeightGradients:
         for pending, term in zip(self._terms.values(), wanted, strict=True):
             pending.append(term)
 
-    def finish(self) -> list[Tensor | None]:
-        """In the order of `ExpertWeights.flatten`. An expert without routes gets zeros."""
+    def sums(self) -> dict[str, Tensor]:
+        """Of the wanted weights that have no buffers. An expert without routes gets zeros."""
         self._flush(last=True)
-        gradients = {
+        return {
             name: self._sums.pop(name).to(like.dtype)
             if name in self._sums
             else like.new_zeros(like.shape)
             for name, like in self._wanted.items()
             if name not in self._buffers
         }
+
+    def finish(self, returned: Callable[[], Returned] = tuple) -> list[Tensor | None]:
+        """In the order of `ExpertWeights.flatten`. `returned` is called after the multiplications,
+        and gives the terms that other ranks have made."""
+        gradients = self.sums()
+        for name, expert, term in returned():
+            if name in self._wanted:
+                self._buffers.get(name, gradients.get(name))[expert].add_(term)  # type: ignore[index]
         return list(self._weights.flat_gradients(gradients, self._buffers))
 
     def _must_flush(self, held_bytes: int) -> bool:

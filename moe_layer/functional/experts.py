@@ -36,6 +36,9 @@ def moe(
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
     batch_invariant: bool = False,
+    borrow_experts: int = 0,
+    ranks_per_node: int | None = None,
+    link_gbps: float | None = None,
     shared: Callable[[], Tensor] | None = None,
     name: str = "moe",
 ) -> Tensor:
@@ -61,6 +64,11 @@ def moe(
         workspace_bytes: bounds the transient memory of "fused" and "auto".
         batch_invariant: gives a token's output the same bits in any batch, at any group size,
             thread count and strategy. It needs an int8 precision, and returns a row per route.
+        borrow_experts: how many of busier ranks' experts a rank may compute for, in one call.
+        ranks_per_node: consecutive ranks that share a fast link. A token then crosses to a node
+            once, and experts are lent only within a node.
+        link_gbps: gigabits per second that a rank can send, to other nodes if there are several.
+            "auto" and lending plan for it.
         shared: returns a [T, H] term to add. It is called while the experts' outputs travel back.
         name: begins the messages of errors that involve other ranks. Ranks that meet in calls of
             different names raise, unless those contain the word "rank".
@@ -68,8 +76,9 @@ def moe(
     transport = GroupTransport(group, name).following(down, x)
     with sharing_faults(transport):
         options = Options(
-            precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant
-        )
+            precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant,
+            borrow_experts, ranks_per_node, link_gbps,
+        )  # fmt: skip
         weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias)
         shard = ExpertShard(
             weights, checked_activation(activation, clamp), options.checked(), transport

@@ -1,5 +1,6 @@
 """Running a test on several real processes, joined by gloo on loopback."""
 
+import contextlib
 import faulthandler
 import functools
 import importlib
@@ -11,12 +12,17 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from moe_layer.comm import pairwise
+from moe_layer.engine.loans import apply_loans
+
+# Options under which a loan costs only one route, so that a small layer lends too.
+LENDS = {"borrow_experts": 2, "link_gbps": 1e6}
 
 # Forking from a server that has imported torch saves seconds per process.
 _context = multiprocessing.get_context("forkserver")
@@ -124,3 +130,16 @@ class WireTap:
 
     def __exit__(self, *exception):
         pairwise.start = self._real
+
+
+@contextlib.contextmanager
+def lending_seen():
+    """Lists this rank's view of the loans of each call that makes any."""
+    seen = []
+
+    def noted(*arguments):
+        seen.append(apply_loans(*arguments))
+        return seen[-1]
+
+    with mock.patch("moe_layer.engine.plan.apply_loans", noted):
+        yield seen

@@ -1,9 +1,14 @@
 """comm.init under each launcher."""
 
 import json
+import os
 
 import pytest
+import torch.distributed as dist
 from support.commands import PYTHON, mpiexec, run, torchrun
+from support.ranks import on_ranks
+
+from moe_layer import comm
 
 PROGRAM = """
 import json, pathlib, sys, torch, torch.distributed as dist
@@ -18,6 +23,7 @@ for group in (world.expert_group, None):
 torch.testing.assert_close(*outputs)
 groups = [dist.get_process_group_ranks(g) for g in (world.expert_group, world.replica_group)]
 pathlib.Path(sys.argv[2], f"{world.rank}.json").write_text(json.dumps([world.size, *groups]))
+assert world.ranks_per_node == world.size
 dist.destroy_process_group()
 """
 
@@ -44,6 +50,19 @@ def program(tmp_path):
 def test_ranks_find_their_groups_and_run_a_layer(program, tmp_path, launcher, ep, places):
     run(*launcher, program, ep, tmp_path)
     assert [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))] == places
+
+
+@on_ranks(4)
+def test_the_node_size_is_reported_only_for_equal_runs_of_ranks():
+    rank = dist.get_rank()
+    assert comm.init(device="cpu").ranks_per_node is None
+    for places, sizes, wanted in (
+        ([0, 1, 0, 1], [2] * 4, 2),
+        ([0, 0, 1, 1], [2] * 4, None),  # dealt out to the nodes in turn
+        ([0, 1, 0, 0], [2, 2, 1, 1], None),
+    ):
+        os.environ.update(SLURM_LOCALID=str(places[rank]), SLURM_NTASKS_PER_NODE=str(sizes[rank]))
+        assert comm.init(device="cpu").ranks_per_node == wanted
 
 
 def test_ep_must_divide_the_processes(program, tmp_path):

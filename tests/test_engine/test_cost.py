@@ -75,3 +75,11 @@ def test_overlap_on_a_gpu_pays_for_the_multiprocessors_that_it_leaves_free():
 
     assert 1 == slowdown("alltoall") < slowdown("mc2") < slowdown("fused", 4) < 132 / 116
     assert cost.machine_for("npu").library_share == 0
+
+
+def test_auto_plans_for_a_link_that_it_is_told_of():
+    def choice(gbps):
+        network = cost.Network.of(gbps, 2, 2)
+        return cost.choose("auto", *fine(), CPU, 1 << 32, network=network)[0].strategy
+
+    assert (choice(1000), choice(0.01)) == ("alltoall", "fused")

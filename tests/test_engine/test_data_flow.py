@@ -8,8 +8,16 @@ import torch
 import torch.distributed as dist
 from support import interpreter
 from support.commands import PYTHON, run
-from support.oracle import INT8_LIMIT, STRATEGIES, Problem, assert_within, share_of, small_config
-from support.ranks import WireTap, on_ranks, world
+from support.oracle import (
+    INT8_LIMIT,
+    STRATEGIES,
+    Problem,
+    assert_within,
+    share_of,
+    small_config,
+    transparent_layer,
+)
+from support.ranks import LENDS, WireTap, on_ranks, world
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -101,6 +109,23 @@ def test_across_ranks_forward_waits_for_the_device_once_and_backward_never(heade
             y.backward(torch.ones_like(y))
         assert (forward, backward) == (["cpu"], []), options
         assert "workspace_bytes" not in options or len(tap.sent) > 8  # in several waves
+
+
+@on_ranks(4)
+def test_lending_and_two_levels_wait_only_for_their_counts():
+    interpreter.speed_up()
+    GroupTransport.has_headers_on_host = False
+    x = torch.randn(4, 16, 16)[dist.get_rank()]
+    x[:, :1] += 9
+    x.requires_grad_()
+    for options, waits in (({"ranks_per_node": 2}, 2), (LENDS | {"ranks_per_node": 2}, 3)):
+        layer = transparent_layer(world(), backend="triton", strategy="mc2", **options)
+        mode = HostWaits()
+        with mode.counting() as forward:
+            y = layer(x)
+        with mode.counting() as backward:
+            y.backward(torch.ones_like(y))
+        assert (forward, backward) == (["cpu"] * waits, []), options
 
 
 def test_the_count_of_waits_notices_each_kind():

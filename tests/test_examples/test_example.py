@@ -39,7 +39,8 @@ def test_two_ranks_learn_english_in_200_steps(tmp_path):
 def test_launcher_layout_and_strategy_leave_the_losses_alone(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     shared = "--steps", 4, "--precision", "float", "--data", tmp_path / "text"
-    _, sharded, first = train(mpiexec(2), tmp_path / "a", *shared, "--strategy", "fused")
+    lending = "--borrow-experts", 2, "--ranks-per-node", 2, "--link-gbps", 1e6
+    _, sharded, first = train(mpiexec(2), tmp_path / "a", *shared, "--strategy", "fused", *lending)
     _, replicated, second = train(forked(2), tmp_path / "b", *shared, "--ep", 1)
     losses = [[row["loss"] for row in metrics] for metrics in (sharded, replicated)]
     assert [*losses[0], first] == pytest.approx([*losses[1], second], rel=1e-4)

@@ -1,5 +1,6 @@
 """Importing, falling back, and `python -m moe_layer`."""
 
+import numpy
 import pytest
 from support.commands import PYTHON, forked, run
 
@@ -65,9 +66,39 @@ def test_plan_covers_8_to_256_ranks_and_follows_the_link():
         assert slower[5] == pytest.approx(4 * alltoall, rel=0.01)
 
 
+def test_plan_shows_what_lending_and_two_levels_gain():
+    options = "--borrow-experts", 2, "--ranks-per-node", 8, "--link-gbps", 100
+    even, skewed = plan(*options), plan(*options, "--skew", 0.5, "--node-link-gbps", 3600)
+    # The rows that cross nodes have a closed form under even routing.
+    crossing = [n for row in even for n in row[4:6]]
+    wanted = [0, 0, 3.26, 1.0, 5.45, 2.71, 6.72, 4.63, 7.40, 6.12, 7.75, 7.04]
+    assert crossing == pytest.approx(wanted, abs=0.03)
+    assert all(two_levels < plain for *_, plain, _, two_levels in even[1:])
+    for _, busiest, after, loans, _, _, plain, lending, _ in skewed:
+        assert 1 < after < busiest
+        assert loans > 0
+        assert lending < plain
+
+
+def test_plan_reads_a_recorded_routing(tmp_path):
+    ids = numpy.zeros((3, 2, 50, 1), numpy.uint8)
+    ids[:, 0] = 7
+    numpy.save(path := tmp_path / "ids.npy", ids)
+    ((ranks, busiest, after, loans, *_),) = plan(
+        "--routing", path, "--borrow-experts", 1, "--link-gbps", 1e6
+    )
+    assert (ranks, busiest, after, loans) == (8, 4, 1, 6)
+    for bad in (ids.astype(float), ids.flatten(), ids[:0]):
+        numpy.save(path, bad)
+        done = run(*forked(), "-m", "moe_layer", "plan", "--routing", path, status=2)
+        assert "must hold" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["--ranks-per-node", 3], "ranks_per_node must divide"),
+        (["--routing", "missing.npy"], "missing.npy"),
         (["--ranks", 7], "divisible by the group's size, 7"),
         (["--link-gbps", 0], "--link-gbps"),
         (["--top-k", 300], "top_k"),

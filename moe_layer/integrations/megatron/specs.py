@@ -33,6 +33,9 @@ def use_moe_layer(
     strategy: Strategy = "auto",
     backend: Backend = "auto",
     batch_invariant: bool = False,
+    borrow_experts: int = 0,
+    ranks_per_node: int | None = None,
+    link_gbps: float | None = None,
     rotate: bool = True,
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
@@ -44,7 +47,10 @@ def use_moe_layer(
     router's logits.
     """
     fixed = "int8" if callable(precision) else precision  # each layer checks its own
-    options = Options(fixed, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant)
+    options = Options(
+        fixed, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant,
+        borrow_experts, ranks_per_node, link_gbps,
+    )  # fmt: skip
     options_of = partial(_options_of_layer, options.checked(), precision)
     if not (isinstance(spec, ModuleSpec | partial) or hasattr(spec, "layer_specs")):
         raise TypeError(f"spec must be a block spec or a layer spec, got {type(spec).__name__}")

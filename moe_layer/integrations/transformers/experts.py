@@ -33,6 +33,9 @@ def register_experts(
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
     batch_invariant: bool = False,
+    borrow_experts: int = 0,
+    ranks_per_node: int | None = None,
+    link_gbps: float | None = None,
 ) -> None:
     """Makes `experts_implementation=name` run moe_layer with these options of `MoEConfig`."""
     if not isinstance(name, str):
@@ -40,8 +43,9 @@ def register_experts(
     if name not in _registered and name in ("", "eager", *ExpertsInterface()):
         raise ValueError(f"name must not be empty or another implementation's, got {name!r}")
     options = Options(
-        precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant
-    )
+        precision, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant,
+        borrow_experts, ranks_per_node, link_gbps,
+    )  # fmt: skip
     _registered[name] = options.checked()
     ExpertsInterface.register(name, forward)
 

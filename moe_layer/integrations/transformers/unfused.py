@@ -1,6 +1,7 @@
 """Experts whose activation or norm only their module can compute: two grouped matmuls with the
 module's own code between and after them."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,12 @@ def through_rows(
         rows = Permute.apply(kernels, x, routes.tokens, slots)
         outputs = run_rows(rows, local_ids.repeat_interleave(routes.offsets.diff()))
         return Unpermute.apply(kernels, outputs.to(x.dtype), slots, probs)
+    if accessor.options.borrow_experts or accessor.options.ranks_per_node:
+        warnings.warn(
+            f"borrow_experts and ranks_per_node have no effect on {type(accessor.module).__name__}"
+            ", whose own code runs between the dispatch and the combine",
+            stacklevel=2,
+        )
     got = dispatch_v2(
         x,
         expert_ids,

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.oracle import FP32_LIMIT, assert_within, error
-from support.ranks import WireTap, on_ranks
+from support.ranks import LENDS, WireTap, lending_seen, on_ranks
 from support.tiny_models import MODELS, experts_of, gradients, tiny_model, tokens, whole_tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
@@ -17,7 +17,7 @@ from transformers.distributed import DistributedConfig
 
 import moe_layer
 from moe_layer import training
-from moe_layer.integrations.transformers import expert_parallel, unfused
+from moe_layer.integrations.transformers import expert_parallel, register_experts, unfused
 from moe_layer.sharding.discovery import ExpertsAccessor, local
 
 SHARED_BATCH = {"tp_size": 2, "tp_plan": {}, "ep_size": 2}
@@ -80,6 +80,17 @@ def test_with_expert_replicas_and_tensor_parallelism(saved):
         assert_trains_like_one_process(
             saved / "GraniteMoe", "moe_layer_float", dtype=dtype, **layout
         )
+
+
+@on_ranks(4)
+def test_lending_and_two_levels(saved):
+    register_experts("large", precision="float", ranks_per_node=2, **LENDS)
+    layout = {"fsdp_size": 4, "ep_size": 4}
+    with lending_seen() as loans:
+        assert_trains_like_one_process(saved / "GraniteMoe", "large", **layout)
+    assert loans
+    with pytest.warns(UserWarning, match="no effect on .*GptOssExperts"):
+        load(saved / "GptOss", "large", **layout)(tokens())
 
 
 @on_ranks(2)
