@@ -34,7 +34,8 @@ def row_fields(dtype: torch.dtype, width: int, int8: bool) -> list[Field]:
 
 def row_bytes(fields: Sequence[Field]) -> int:
     alignment = max(_ROW_ALIGNMENT_BYTES, _ROW_ALIGNMENT_VALUES * fields[0].dtype.itemsize)
-    return _round_up(sum(field.padded_bytes for field in fields), alignment)
+    size = sum(field.padded_bytes for field in fields)
+    return size if size < alignment else _round_up(size, alignment)  # too short for wide loads
 
 
 def empty_rows(height: int, fields: Sequence[Field], device: torch.device) -> Tensor:

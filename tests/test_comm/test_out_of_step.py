@@ -18,11 +18,11 @@ from support.oracle import (
 from support.ranks import launch, on_ranks, world
 
 from moe_layer import MoELayer
-from moe_layer.comm import all_to_all
 from moe_layer.comm.transport import GroupTransport
 from moe_layer.engine import passes
 from moe_layer.engine.arithmetic import ComputeConfig, ExpertsBackward
 from moe_layer.functional import combine_v2, dispatch_v2, moe
+from moe_layer.kernels import wire
 
 
 def out_of_step(*steps):
@@ -163,7 +163,7 @@ def lose_a_transfer(on_accelerator):
     """Rank 1 cannot even fill its send buffer, and then tries the next batch."""
     (layer,), x = build(world(), 1), tokens()[0]
     layer._transport._accelerator = torch.device("cuda") if on_accelerator else None
-    with failing(all_to_all, "_pack", [1]), pytest.raises(RuntimeError, match=r"no room|block 0"):
+    with failing(wire, "pack_rows", [1]), pytest.raises(RuntimeError, match=r"no room|block 0"):
         layer(x)
     refusal = "cannot be used any more.*restart" if on_accelerator else "block 0: .* failed on rank"
     with pytest.raises(RuntimeError, match=refusal):
