@@ -17,7 +17,7 @@ from .measure import STEP, check, conditions, excess, interleave, quiet
 from .workload import SHAPES, make_workload
 
 SHAPE = SHAPES["fine"]
-FAVOURS = {"even": 0.0, "skewed": 1.125}  # which gives the first rank about 80% of the routes
+FAVOURS = {"even": 0.0, "skewed": 1.0}  # which gives the first rank about 80% of the routes
 _PEER_ROUNDS = 5  # whose steps are long, and differ from ours by far more than the noise
 
 
