@@ -20,11 +20,11 @@ TORCHRUN = OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(WARM_ALLOCATOR) \
 
 # Each program in benchmarks/ is a target, but for the GPU's, which need your own environment.
 BENCHES := $(patsubst benchmarks/%.py,bench-%,$(shell grep -l __main__ benchmarks/*.py))
-BENCHES := $(filter-out bench-gpu bench-gpu_check,$(BENCHES))
+BENCHES := $(filter-out bench-gpu bench-gpu_check bench-gpu_tune,$(BENCHES))
 
 .DEFAULT_GOAL := help
 .PHONY: help train train-megatron finetune quality test test-slow test-megatron-newest lint sanitize fuzz clean
-.PHONY: gpu-check npu-check test-arm test-native bench bench-megatron $(BENCHES)
+.PHONY: gpu-check gpu-tune npu-check test-arm test-native bench bench-megatron $(BENCHES)
 
 help: ## Print this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-22s%s\n", $$1, $$2 }' Makefile
@@ -72,9 +72,12 @@ test-native: ## Check this CPU's kernels without Python
 	$(MAKE) --silent -C build/native
 	build/native/check_kernels
 
-# These two run in your own environment, which has the torch for your device.
+# These three run in your own environment, which has the torch for your device.
 gpu-check: ## Run the benchmark and the shared tests on a GPU
 	$(PYTHON) benchmarks/gpu_check.py $(BENCH_ARGS)
+
+gpu-tune: ## Time the candidate tiles on a GPU, and print the table's rows
+	$(PYTHON) -m benchmarks.gpu_tune $(BENCH_ARGS)
 
 npu-check: ## Run the tests on Ascend NPUs
 	PYTHONPATH=tests $(PYTHON) -m pytest -p support.npu.plugin --npu real --suite ascend $(TEST_ARGS)

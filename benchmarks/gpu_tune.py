@@ -63,6 +63,7 @@ def _products(architecture: str, job: str) -> list[Tile]:
         return found + [tile._replace(descriptors=True) for tile in found[:2] if has_tma]
     columns = 128 if "down_backward" in job else 256
     one, two = Tile(128, columns, 128, 8, 4, 1, strips), Tile(128, 128, 128, 4, 3, 2, strips)
+    two = two._replace(rows=64) if "down_backward" in job else two  # or its epilogue would spill
     found = [
         one,
         one._replace(descriptors=True),
@@ -86,8 +87,8 @@ def _weight_gradients(architecture: str, job: str) -> list[Tile]:
     step, stages = 128 if has_tma else 64, 2 if architecture.startswith("gfx") else 5
     return [
         Tile(128, 256, step, 8, stages, 1),
-        Tile(128, 128, step, 4, stages, 2),
-        Tile(128, 256, 64, 8, stages + 2, 1),
+        Tile(128, 128, step, 4, stages, 2, descriptors=has_tma),
+        Tile(128, 256, 64, 8, stages + 2, 1, descriptors=has_tma),
     ]
 
 

@@ -20,27 +20,48 @@ from machine_code import loop_facts, resources
 from triton.backends.compiler import GPUTarget
 
 import moe_layer
-from benchmarks import gpu_tune
+from benchmarks import gpu_tune, tracing
 from benchmarks.gpu import SHAPES
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.functional import grouped_matmul, merged_matmul
 from moe_layer.kernels import Activation, OuterProduct, Precision, Routes, WeightList
 from moe_layer.kernels import triton as package
-from moe_layer.kernels.triton.kernels import TritonKernels
+from moe_layer.kernels.routing import Weighting
+from moe_layer.kernels.triton import combine, routing, sorting
 from moe_layer.kernels.triton.launch import Launcher
+from moe_layer.kernels.triton.tiles import LARGE
 
-META = torch.device("meta")
 MATRIX_INSTRUCTION = r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_mfma)[\w.:]*"
 NARROW_ACCESS = r"(?:ld|st)\.global\.b(?:8|16)|(?:global|buffer)_(?:load|store)_[us]?(?:byte|short)"
 
 
-def full_size(name):
-    """A step in each precision, on meta tensors."""
-    shape = SHAPES[name]
+def full_size(name, ranks=1):
+    """A step in each precision."""
     for precision in get_args(Precision):
-        config = MoEConfig(*shape[1:], backend="triton", precision=precision)
-        x = torch.empty(shape[:2], dtype=torch.bfloat16, device="meta", requires_grad=True)
-        MoELayer(config, None, "meta", x.dtype)(x).backward(torch.empty_like(x))
+        tracing.step(SHAPES[name], ranks, precision=precision)
+
+
+def routers():
+    """The other weightings, the most experts that the kernels take, and few."""
+    kernels = package.kernels_for(None)
+    for experts, score, renormalize in (
+        (sorting.MOST_EXPERTS, "sigmoid", True),
+        (routing.MOST_EXPERTS, "softmax", False),
+        (5, "sigmoid", False),
+    ):
+        logits, weighting = torch.empty(64, experts), Weighting(score, renormalize, 1.0)
+        ids = kernels.top_k(logits, 2)
+        kernels.sort_routes(ids, min(experts, sorting.MOST_EXPERTS), spare=True)
+        for dprobs in (None, torch.empty(ids.shape)):
+            kernels.routing_weights_kernel(logits)(logits, ids, weighting, dprobs)
+
+
+def sums():
+    """All of combine's terms at once, and its weighted and accumulating form."""
+    kernels, rows = package.kernels_for(None), torch.empty(64, 2048, dtype=torch.bfloat16)
+    slots, wide = torch.empty(32, 2, dtype=torch.int64), torch.empty(32, 2048)
+    combine.write_sums(kernels._launch, [(rows, slots)] * 3, None, wide, rows[:32])
+    kernels.sum_rows(rows, slots, torch.empty(32, 2), wide)
 
 
 def operators(precision="float"):
@@ -112,6 +133,15 @@ def wire():
     kernels.weight_gradient([term], weights, accumulate=False)
 
 
+def narrow_experts():
+    """Whose rows `gate_up` quantises itself, if the table has a tile for that."""
+    kernels, x = package.kernels_for(None), torch.empty(512, 2048, dtype=torch.bfloat16)
+    if "quantizing_gate_up" in LARGE[kernels._launch.architecture]:
+        routes = Routes.sort(torch.zeros(512, 1, dtype=torch.int64), 2)
+        rest = None, routes, torch.empty(512), Activation.named("swiglu"), x.dtype
+        kernels.gate_up(kernels.quantize(x, True), x.new_empty(2, 256, 2048), *rest)
+
+
 def row_lengths():
     kernels = package.kernels_for(None)
     for depth in (128, 256, 512, 2880, 4096, 7168, 14336):
@@ -122,12 +152,12 @@ def row_lengths():
 
 def sweep(is_wanted=lambda tile: True):
     """The candidates of `make gpu-tune`."""
-    kernels = package.kernels_for(META)
+    kernels = package.kernels_for(None)
     architecture = kernels._launch.architecture
     for job in gpu_tune.JOBS:
         for tile in filter(is_wanted, gpu_tune.candidates(architecture, job)):
             with gpu_tune.in_the_table(architecture, job, tile):
-                gpu_tune.workload(job, kernels, SHAPES["qwen3"], META)()
+                gpu_tune.workload(job, kernels, SHAPES["qwen3"], tracing.META)()
 
 
 def curves():
@@ -141,8 +171,13 @@ def curves():
         kernels.down_backward(x, x.new_empty(2, 256, 256).mT, *rest, z)
 
 
-SCENARIOS = {
+FULL_SIZE = {
     **{name: partial(full_size, name) for name in ("qwen3", "mixtral", "deepseek-v3")},
+    "eight ranks": partial(full_size, "qwen3", 8),
+}
+SCENARIOS = FULL_SIZE | {
+    "routers": routers,
+    "sums": sums,
     "operators": operators,
     "operators, full": lambda: operators("int8_full"),
     "few rows": lambda: step(tokens=16, width=64),
@@ -161,18 +196,18 @@ SCENARIOS = {
     "adapters": lambda: step(prepare=adapt, bias=True),
     "sizes of 1": lambda: step(tokens=1, hidden=1, width=1, bias=True),
     "wire": wire,
-    "narrow experts": lambda: step(width=128),
+    "narrow experts": narrow_experts,
     "autocast": lambda: step(dtype=torch.float32),
     "row lengths": row_lengths,
     "curves": curves,
 }
-# These are not the default tiles, so they are compiled only when named.
+# The candidates of `make gpu-tune`. The whole sweep takes minutes, and is compiled only when named.
 SWEEPS = {
     "sweep": sweep,
-    "sweep, other loops": lambda: sweep(
-        lambda tile: getattr(tile, "loop", None) in ("flat", "asynchronous") and tile.resident == 1
-    ),
+    "sweep, asynchronous": lambda: sweep(lambda tile: getattr(tile, "loop", "") == "asynchronous"),
 }
+# Disassembling takes about as long as compiling, so only these have their main loops read.
+WITH_LOOPS = "qwen3", "separate", *SWEEPS
 
 
 def is_transposed(name, arguments):
@@ -202,15 +237,7 @@ def describe(compiled, arguments, options):
         "descriptor loads": "cp.async.bulk.tensor" in code,
         "asynchronous": "cp.async" in code,
         "atomics": bool(re.search(r"\b(atom|red)\.global|_atomic_", code)),
-    } | (loop_facts(compiled) if "STEP" in options else {})
-
-
-def let_meta_tensors_through():
-    """Autocast refuses them. They also all lie at address 0, which would hide from backward how
-    much it holds, and so the weight gradients that it sums early, in float32."""
-    torch.is_autocast_enabled = lambda kind=None: False
-    address = torch.Tensor.data_ptr
-    torch.Tensor.data_ptr = lambda t: address(t) + t.is_meta * (t.untyped_storage()._cdata << 8)
+    }
 
 
 def main(architecture, *words):
@@ -228,6 +255,10 @@ def main(architecture, *words):
     seen, each_tile_once = set(), False
 
     class Compiler(Launcher):
+        def empty(self, *shape, dtype):
+            """No kernel writes these, and the host checks the router's ids."""
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+
         def __call__(self, kernel, grid, *arguments, **options):
             tile = [options.get(name) for name in ("COLUMNS", "STEP", "STRIPS", "num_warps")]
             tile.append(is_transposed(kernel.__name__, arguments) and options.get("ROWS"))
@@ -236,21 +267,18 @@ def main(architecture, *words):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             if compiled.hash not in seen:
                 facts = describe(compiled, arguments, options)
-                print(json.dumps({"scenario": scenario} | facts), flush=True)
+                if scenario in WITH_LOOPS and {"STEP", "COLUMNS"} <= options.keys():
+                    facts |= loop_facts(compiled)
+                print(json.dumps({"scenario": scenario, "programs": grid[0]} | facts), flush=True)
             seen.update((key, compiled.hash))
 
-    # Four experts fill eight multiprocessors as a full-size layer fills a GPU.
-    kernels = {
-        kind: TritonKernels(Compiler(torch.device(kind), architecture, multiprocessors))
-        for kind, multiprocessors in (("cpu", 8), ("meta", 132))
-    }
-    package.why_not = lambda device: None
-    package.kernels_for = lambda device: kernels[device.type if device else "cpu"]
-    let_meta_tensors_through()
-    for scenario in words or SCENARIOS:
+    for scenario in words or (*SCENARIOS, "sweep, asynchronous"):
         if scenario == "--each-tile-once":
             each_tile_once = True
-        else:
+            continue
+        # Four experts fill eight multiprocessors as a full-size layer fills a GPU.
+        kind, multiprocessors = ("meta", 132) if scenario in FULL_SIZE | SWEEPS else ("cpu", 8)
+        with tracing.meta_as_a_gpu(Compiler(torch.device(kind), architecture, multiprocessors)):
             (SCENARIOS | SWEEPS)[scenario]()
 
 

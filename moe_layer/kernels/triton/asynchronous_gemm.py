@@ -54,12 +54,14 @@ def _exact_sums(lefts, rights, left, right, steps, LAYOUT: gl.constexpr):
 @gluon.jit(**UNSPECIALIZED)
 def asynchronous_gemm(
     rows, row_stride, row_scales, scale_stride, gather,
-    weights, expert_stride, output_stride, weight_scales, offsets, experts, width, depth, arguments,
+    weights, table, expert_stride, output_stride, depth_stride, weight_scales,
+    offsets, experts, width, depth, arguments,
     EPILOGUE: gl.constexpr, PARTS: gl.constexpr, CURVE: gl.constexpr, GATED: gl.constexpr,
     ROWS: gl.constexpr, COLUMNS: gl.constexpr, STEP: gl.constexpr, STRIPS: gl.constexpr,
     STAGES: gl.constexpr,
 ):  # fmt: skip
     """`arguments` are the epilogue's. The rest is as in `gemm`."""
+    gl.static_assert(depth_stride == 1)
     WARPS: gl.constexpr = gl.num_warps()
     UNITS: gl.constexpr = COLUMNS // PARTS
     STRIP: gl.constexpr = COLUMNS // STRIPS
@@ -82,7 +84,7 @@ def asynchronous_gemm(
         left = rows + sources[:, None] * row_stride + steps
         within = gl.arange(0, COLUMNS, gl.SliceLayout(1, LOADS))
         columns = (across * UNITS + within % UNITS + within // UNITS * width).to(gl.int64)
-        right = matrix_of(weights, None, expert_stride, expert) + columns[:, None] * output_stride
+        right = matrix_of(weights, table, expert_stride, expert) + columns[:, None] * output_stride
         exact = _exact_sums(lefts, rights, left, right + steps, depth // STEP, SUMS)
 
         sources = source_rows(gather, top + gl.arange(0, ROWS, gl.SliceLayout(1, SUMS)), last)

@@ -1,10 +1,12 @@
 """Starting kernels on a device's current stream."""
 
 from contextlib import AbstractContextManager
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
 
 from ...torch_support import readable
 from .tiles import INTERPRETER, PLAIN, Tile
@@ -48,7 +50,13 @@ class Launcher:
         if all(grid):
             operands = (readable(a) if isinstance(a, torch.Tensor) else a for a in arguments)
             with self._context():
-                kernel[grid](*operands, **options)
+                copy_context().run(self._start, kernel[grid], *operands, **options)
+
+    def _start(self, launch: Any, *operands: Any, **options: Any) -> None:
+        """A kernel that makes descriptors needs memory for them. Triton's allocator is a context
+        variable, so in a copy of the context the caller's own stays as it is."""
+        triton.set_allocator(lambda size, *_: self.empty(size, dtype=torch.uint8))
+        launch(*operands, **options)
 
     def _context(self) -> AbstractContextManager[Any]:
         if self.device.type == "cpu":

@@ -129,7 +129,7 @@ class _Gemm:
         self._is_asynchronous = tile.loop == "asynchronous" and is_whole and not INTERPRETED
         self._operands: tuple[Any, ...]
         if self._is_asynchronous:
-            self._operands = values, *by_row, located.first, *located[2:4], *sizes
+            self._operands = values, *by_row, *located, *sizes
             options |= {"EPILOGUE": _EPILOGUES[kernel], "PARTS": parts, "STAGES": tile.stages}
             options |= {"CURVE": None, "GATED": False}
         else:

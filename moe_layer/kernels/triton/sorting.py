@@ -88,7 +88,7 @@ def _count(launch: Launcher, ids: Tensor, experts: int) -> tuple[Tensor, int, di
     step = 128 if launch.architecture == INTERPRETER else max(8, min(64, 4096 // bins))
     chunk = max(4, triton.cdiv(len(ids), _MOST_CHUNKS * step)) * step
     counts = launch.empty(triton.cdiv(len(ids), chunk), bins, dtype=torch.int32)
-    options = {"BINS": bins, "STEP": step, "num_warps": 8, "num_stages": 1}
+    options = {"BINS": bins, "STEP": step, "num_warps": 8, "num_stages": 1} | launch.all_registers
     launch(count_chunks, (len(counts),), ids, counts, len(ids), experts, chunk, **options)
     return counts, chunk, options
 

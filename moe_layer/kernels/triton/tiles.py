@@ -60,7 +60,7 @@ _A100: dict[Job, Tile] = {
     "down_backward": Tile(128, 128, 64, 8, 5, 1),
     "weight_gradient": Tile(128, 128, 64, 8, 7, 1),
     "int8_matmul": Tile(128, 128, 64, 4, 3, 2, loop="paired"),
-    "int8_gate_up": Tile(128, 128, 64, 4, 3, 2, strips=8, loop="paired"),
+    "int8_gate_up": Tile(128, 256, 64, 8, 4, 1, strips=8, loop="paired"),  # two would spill
     "int8_down_backward": Tile(128, 128, 64, 8, 4, 1, loop="paired"),
     "int8_weight_gradient": Tile(128, 128, 64, 8, 4, 1),
 }
@@ -80,7 +80,7 @@ _B200: dict[Job, Tile] = {
     "matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
     "gate_up": Tile(128, 256, 128, 8, 4, 1),
     "down_backward": Tile(128, 128, 128, 8, 4, 1),
-    "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+    "weight_gradient": Tile(128, 256, 128, 8, 5, 1, descriptors=True),
     "int8_matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
     "int8_gate_up": Tile(128, 256, 128, 8, 4, 1),
     "int8_down_backward": Tile(128, 128, 128, 8, 4, 1),
@@ -105,9 +105,9 @@ LARGE: dict[str, dict[Job, Tile]] = {
     # Triton waits after each int8 wgmma, and meanwhile a second resident has the tensor cores.
     "sm_90": {
         "matmul": Tile(128, 256, 128, 8, 3, 1, descriptors=True, loop="flat"),
-        "gate_up": Tile(128, 256, 128, 8, 4, 1, strips=8, descriptors=True),
+        "gate_up": Tile(128, 256, 128, 8, 3, 1, strips=8, descriptors=True),
         "down_backward": Tile(128, 128, 128, 8, 3, 2, strips=8, descriptors=True),
-        "weight_gradient": Tile(128, 256, 128, 8, 5, 1),
+        "weight_gradient": Tile(128, 256, 128, 8, 5, 1, descriptors=True),
         "int8_matmul": Tile(128, 128, 128, 4, 3, 2, descriptors=True),
         "int8_gate_up": Tile(128, 128, 128, 4, 3, 2, strips=8, descriptors=True),
         "int8_down_backward": Tile(64, 128, 128, 4, 4, 2, descriptors=True),
@@ -234,10 +234,13 @@ def for_quantizing(
     elif is_aligned and not depth % BLOCK and itemsize == 2:
         job: QuantizingJob = "transposed" if is_transposed else "rows"
         lines, _, warps, stages = QUANTIZING.get(architecture, _SHALLOW)[job]
+        stages = 2 if blocks > lines else stages  # a long row holds more, and would spill
     elif is_aligned and not depth % BLOCK:
         # float32 is rotated in three pieces, which take more registers.
         has_room = architecture in ("sm_90", *BLACKWELL) and not is_transposed and blocks <= 64
         lines, warps = (64, 4) if has_room or "gfx" in architecture else (32, 8)
+        if is_transposed and architecture == "sm_90":
+            lines = 64  # where 32 would spill
     else:
         is_wide = is_aligned and is_transposed and itemsize == 2 and architecture in _ROOMY
         lines, warps = 32 if is_wide else 16, 8

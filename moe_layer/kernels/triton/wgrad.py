@@ -37,21 +37,42 @@ TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: 
 
 
 @triton.jit
-def _side(field, DTYPE: tl.constexpr, UNIT: tl.constexpr):
-    """The rows that a field of a `term_table` points to, their stride and their gather."""
-    stride = in_units(tl.load(field + 5), UNIT)
-    return address_at(field, DTYPE), stride, address_at(field + 3, tl.int64)
+def _side(
+    field, first, count, width, DTYPE: tl.constexpr, UNIT: tl.constexpr, LOAD: tl.constexpr,
+    STEP: tl.constexpr, LINES: tl.constexpr,
+):  # fmt: skip
+    """The rows that a field of a `term_table` points to, their stride and their gather.
+
+    A descriptor is made here, and of this expert's `count` rows alone, so that TMA fills the last
+    step with zeros. One from the host would bring in the next expert's rows, and any NaN in them.
+    """
+    source, stride = address_at(field, DTYPE), in_units(tl.load(field + 5), UNIT)
+    if LOAD == "descriptor":
+        return tl.make_tensor_descriptor(
+            source + first * stride, [tl.maximum(count, 1), width], [stride, 1], [STEP, LINES]
+        )
+    else:
+        return source, stride, address_at(field + 3, tl.int64)
 
 
 @triton.jit
-def _load_rows(side, ids, is_live, columns, width, GATHERS: tl.constexpr, AXIS: tl.constexpr):
-    """Loads a tile with its rows along AXIS. A later transpose would stop sm_80's pipelining."""
-    source, stride, gather = side
-    if GATHERS:
-        ids = tl.load(gather + ids, is_live, 0)
-    ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
-    columns = tl.expand_dims(columns, AXIS)
-    return tl.load(source + ids * stride + columns, is_live & (columns < width), 0.0)
+def _load_rows(
+    side, first, done, count, line, width,
+    LOAD: tl.constexpr, STEP: tl.constexpr, LINES: tl.constexpr, AXIS: tl.constexpr,
+):  # fmt: skip
+    """A step of rows, along AXIS, from column `line` on. With pointers, a later transpose would
+    stop sm_80's pipelining."""
+    if LOAD == "descriptor":
+        return side.load([done, line]).T if AXIS else side.load([done, line])
+    else:
+        source, stride, gather = side
+        steps = done + tl.arange(0, STEP)
+        ids, is_live = first + steps, steps < count
+        if LOAD == "gather":
+            ids = tl.load(gather + ids, is_live, 0)
+        ids, is_live = tl.expand_dims(ids, 1 - AXIS), tl.expand_dims(is_live, 1 - AXIS)
+        columns = tl.expand_dims(line + tl.arange(0, LINES), AXIS)
+        return tl.load(source + ids * stride + columns, is_live & (columns < width), 0.0)
 
 
 @triton.jit
@@ -81,7 +102,7 @@ def sum_outer_products(
     terms, term_count, shares, out, table, expert_stride, row_stride, column_stride,
     height, width, accumulates,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, LEFT_UNIT: tl.constexpr, RIGHT_UNIT: tl.constexpr,
-    GATHERS_LEFT: tl.constexpr, GATHERS_RIGHT: tl.constexpr,
+    LEFT_LOAD: tl.constexpr, RIGHT_LOAD: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """The floating wgrad GEMM. `terms` is a `term_table`. For split-K, an expert's rows are cut
@@ -90,23 +111,24 @@ def sum_outer_products(
     matrix = tl.program_id(0) // (row_tiles * column_tiles)
     tile = tl.program_id(0) % (row_tiles * column_tiles)
     down, across = tile_position(tile, row_tiles, column_tiles)
-    rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+    top, edge = down * ROWS, across * COLUMNS
 
     sums, summed = tl.full((ROWS, COLUMNS), 0, tl.float32), 0
     for term in range(term_count):
         fields = terms + term * FIELDS
-        lefts, rights = _side(fields, LEFT, LEFT_UNIT), _side(fields + 1, RIGHT, RIGHT_UNIT)
         offsets = address_at(fields + 2, tl.int64) + matrix // shares
         first, last = tl.load(offsets), tl.load(offsets + 1)
         length = (last - first + shares - 1) // shares
         first += matrix % shares * length
         count = tl.maximum(tl.minimum(length, last - first), 0).to(tl.int32)
+        lefts = _side(fields, first, count, height, LEFT, LEFT_UNIT, LEFT_LOAD, STEP, ROWS)
+        rights = _side(
+            fields + 1, first, count, width, RIGHT, RIGHT_UNIT, RIGHT_LOAD, STEP, COLUMNS
+        )
         for done in range(0, count, STEP):
-            steps = done + tl.arange(0, STEP)
-            ids, is_live = first + steps, steps < count
             sums = add_product(
-                _load_rows(lefts, ids, is_live, rows, height, GATHERS_LEFT, 1),
-                _load_rows(rights, ids, is_live, columns, width, GATHERS_RIGHT, 0),
+                _load_rows(lefts, first, done, count, top, height, LEFT_LOAD, STEP, ROWS, 1),
+                _load_rows(rights, first, done, count, edge, width, RIGHT_LOAD, STEP, COLUMNS, 0),
                 sums,
             )
         summed += count
@@ -178,6 +200,14 @@ def launch_sums(
         store_sums(sums.unflatten(0, (experts, shares)).sum(1), out_LND, accumulate)
 
 
+def _form_of_load(tile: tiles.Tile, rows: Sequence[Tensor], gather: Tensor | None) -> str:
+    """For one side of all terms. TMA cannot address rows that overlap, as expanded ones do."""
+    if gather is not None:
+        return "gather"
+    lie_apart = all(each.stride(0) >= each.shape[1] for each in rows)
+    return "descriptor" if tile.descriptors and lie_apart else "pointers"
+
+
 def weight_gradient(
     launch: Launcher, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
 ) -> None:
@@ -194,6 +224,7 @@ def weight_gradient(
     launch_sums(
         launch, sum_outer_products, operands, tile, depth // _ROWS_PER_SHARE, out_LND, accumulate,
         LEFT_UNIT=stride_unit(left), RIGHT_UNIT=stride_unit(right),
-        LEFT=TYPES[left.dtype], RIGHT=TYPES[right.dtype], GATHERS_LEFT=left_gather is not None,
-        GATHERS_RIGHT=right_gather is not None, **tile.options(itemsize),
+        LEFT_LOAD=_form_of_load(tile, [term.left for term in terms], left_gather),
+        RIGHT_LOAD=_form_of_load(tile, [term.right for term in terms], right_gather),
+        LEFT=TYPES[left.dtype], RIGHT=TYPES[right.dtype], **tile.options(itemsize),
     )  # fmt: skip

@@ -55,6 +55,6 @@ def pack_rows(
     height = 128 if launch.architecture == INTERPRETER else 8
     launch(
         gather_fields, (triton.cdiv(len(rows), height),), *arguments, gather_R.contiguous(),
-        len(rows), ROWS=height, COLUMNS=512, num_warps=4,
+        len(rows), ROWS=height, COLUMNS=512, num_warps=4, **launch.all_registers,
     )  # fmt: skip
     return rows

@@ -195,7 +195,7 @@ def test_nan_and_inf_spoil_their_own_lines_of_an_int8_weight_gradient(backend, r
 @pytest.mark.parametrize(
     "architecture", ["sm_80", "sm_90", "sm_100", "sm_103", "gfx942", "interpreter"]
 )
-@pytest.mark.filterwarnings("ignore:.*far more slowly than bf16")
+@pytest.mark.filterwarnings("ignore:.*(more slowly than bf16|rows per expert)")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_number_of_rows_chooses_nothing_that_orders_a_floating_sum(
     backend, architecture, dtype
