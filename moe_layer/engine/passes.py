@@ -18,6 +18,7 @@ from ..comm.header import exchange_status, owing_transfers, sharing_faults
 from ..comm.schedules import SCHEDULES
 from ..comm.transport import Handle
 from ..kernels import Kernels, Rows, TokenSums, Weights, sum_dtype
+from ..kernels.custom_activation import for_activation
 from ..kernels.flops import counted
 from ..torch_support import span
 from . import cost
@@ -123,8 +124,8 @@ class _Pass(Transfer):
         kernels = self.plan.config.kernels
         if self.exchange is not None:
             kernels = self.exchange.kernels(kernels, first_weights)
-        self._kernels = kernels
-        return self.plan.config._replace(kernels=counted(kernels))
+        self._kernels = for_activation(kernels, self.plan.config.activation)
+        return self.plan.config._replace(kernels=counted(self._kernels))
 
     def _leaving_room(self, config: ComputeConfig) -> ComputeConfig:
         return config._replace(kernels=counted(self._kernels.beside_transfers()))

@@ -142,7 +142,7 @@ def checked_inputs(
     check, (weights, activation, options) = checks.Tensors(), shard[:3]
     gate_up, down = shape_proxy(weights.gate_up), shape_proxy(weights.down)
     check("down", down, "local_experts hidden_size expert_size")
-    z_axis = "2*expert_size" if activation.gated else "expert_size"
+    z_axis = "2*expert_size" if activation.projections == 2 else "expert_size"
     check.sizes[z_axis] = activation.projections * check.sizes["expert_size"]
     check("gate_up", gate_up, f"local_experts {z_axis} hidden_size")
     optional = {

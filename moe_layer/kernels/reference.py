@@ -82,6 +82,33 @@ def saved_z(z: Tensor, z_dtype: torch.dtype | None, z_out: Tensor | None) -> Ten
     return z.to(z_dtype) if z_out is None else z_out.copy_(z)
 
 
+def activate(
+    z: Tensor,
+    bias_LZ: Tensor | None,
+    term_RZ: Tensor | None,
+    routes: Routes,
+    probs_R: Tensor,
+    activation: Activation,
+) -> Tensor:
+    """`gate_up`'s epilogue. It completes the GEMM's result `z` in place."""
+    if bias_LZ is not None:
+        z += bias_LZ.repeat_interleave(routes.offsets.diff(), dim=0, output_size=len(z))
+    if term_RZ is not None:
+        z += term_RZ
+    return activation(z) * probs_R[:, None]
+
+
+def activation_backward(
+    incoming: Tensor, term_RI: Tensor | None, z_RZ: Tensor, probs_R: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`down_backward`'s epilogue, given its GEMM's result."""
+    if term_RI is not None:
+        incoming += term_RI
+    z = z_RZ.to(torch.promote_types(incoming.dtype, probs_R.dtype))
+    dz, hidden = activation.backward(z, incoming * probs_R[:, None]), activation(z)
+    return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
+
+
 class ReferenceKernels(Kernels):
     """The protocol in torch operators, one expert at a time. It defines the int8 bits."""
 
@@ -152,11 +179,7 @@ class ReferenceKernels(Kernels):
         z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
         z = _grouped(x_TH, weights_LZH, routes.offsets, routes.tokens)
-        if bias_LZ is not None:
-            z += bias_LZ.repeat_interleave(routes.offsets.diff(), dim=0)
-        if term_RZ is not None:
-            z += term_RZ
-        hidden = activation(z) * probs_R[:, None]
+        hidden = activate(z, bias_LZ, term_RZ, routes, probs_R, activation)
         kept = saved_z(z, z_dtype, z_out)
         if isinstance(x_TH, Int8Rows):
             return self.quantize(hidden, x_TH.rotated), kept
@@ -173,11 +196,7 @@ class ReferenceKernels(Kernels):
         term_RI: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         incoming = _grouped(dy_TH, weights_LIH, routes.offsets, routes.tokens)
-        if term_RI is not None:
-            incoming += term_RI
-        z = z_RZ.to(torch.promote_types(incoming.dtype, probs_R.dtype))
-        dz, hidden = activation.backward(z, incoming * probs_R[:, None]), activation(z)
-        return dz, hidden * probs_R[:, None], (incoming * hidden).sum(1)
+        return activation_backward(incoming, term_RI, z_RZ, probs_R, activation)
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool

@@ -15,7 +15,7 @@ from ...functional.experts import driver_for
 from ...kernels import Activation, Backend, Precision, shape_proxy
 from ...sharding.discovery import ExpertsAccessor
 from ...transforms.activation_lookup import curve_of
-from .unfused import run_unfused
+from .unfused import engine_activation, run_unfused
 
 # The module's own code is called between the two matmuls, so the kernels apply none.
 _UNFUSED = Activation("unfused", gated=False)
@@ -112,6 +112,8 @@ def run(accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor)
                 "computes the activation or a norm in torch"
             )
         shard = accessor.shard()
+        if is_unfused and (activation := engine_activation(accessor)) is not None:
+            shard, is_unfused = shard._replace(activation=activation), False
         # As in transformers' own implementations, the weights' dtype decides unless autocast does.
         autocast = torch.is_autocast_enabled(x.device.type)
         rows = x if autocast else x.to(shape_proxy(shard.weights.down).dtype)

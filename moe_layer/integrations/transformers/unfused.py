@@ -3,6 +3,7 @@ module's own code between and after them."""
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from ...engine.weights import ExpertWeights
 from ...functional import combine_v2, dispatch_v2
 from ...functional.combine import failing_combine
 from ...kernels import Routes, Weights, select, shape_proxy, sum_dtype
-from ...sharding.discovery import ExpertsAccessor
+from ...kernels.custom_activation import CustomActivation
+from ...sharding.discovery import ADAPTERS, ExpertsAccessor
 from ...torch_support import eager_only
 
 # Sorted rows [R, H] and their local expert ids [R] give the experts' outputs.
@@ -54,6 +56,24 @@ def run_unfused(
     return through_rows(accessor, experts, x, expert_ids, probs, run_rows)
 
 
+def _is_large_group(accessor: ExpertsAccessor) -> bool:
+    options = accessor.options
+    return accessor.transport.size > 1 and bool(options.borrow_experts or options.ranks_per_node)
+
+
+def engine_activation(accessor: ExpertsAccessor) -> CustomActivation | None:
+    """The module's gate, if the engine is to call it: only the engine lends experts and relays
+    tokens. It cannot where the module has a norm or parameters of its own for each expert."""
+    module = accessor.module
+    if not _is_large_group(accessor) or module.has_post_expert_norm:
+        return None
+    known = {*accessor.names, *(f"{name}_bias" for name in accessor.names), *ADAPTERS}
+    if any(name not in known for name, _ in module.named_parameters()):
+        return None
+    gate = partial(_activate, module)
+    return CustomActivation("custom", False, function=gate, z_factor=1 + module.has_gate)
+
+
 def _activate(module: Any, z: Tensor) -> Tensor:
     if not module.has_gate:
         return module.act_fn(z)
@@ -85,10 +105,10 @@ def through_rows(
         rows = Permute.apply(kernels, x, routes.tokens, slots)
         outputs = run_rows(rows, local_ids.repeat_interleave(routes.offsets.diff()))
         return Unpermute.apply(kernels, outputs.to(x.dtype), slots, probs)
-    if accessor.options.borrow_experts or accessor.options.ranks_per_node:
+    if _is_large_group(accessor):
         warnings.warn(
             f"borrow_experts and ranks_per_node have no effect on {type(accessor.module).__name__}"
-            ", whose own code runs between the dispatch and the combine",
+            ", whose own code needs to know its experts",
             stacklevel=2,
         )
     got = dispatch_v2(

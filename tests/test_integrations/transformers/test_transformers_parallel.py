@@ -8,9 +8,17 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support.oracle import FP32_LIMIT, assert_within, error
+from support.oracle import FP32_LIMIT, INT8_FULL_LIMIT, INT8_LIMIT, assert_within, error
 from support.ranks import LENDS, WireTap, lending_seen, on_ranks
-from support.tiny_models import MODELS, experts_of, gradients, tiny_model, tokens, whole_tensor
+from support.tiny_models import (
+    MODELS,
+    experts_of,
+    gradients,
+    model_results,
+    tiny_model,
+    tokens,
+    whole_tensor,
+)
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -86,11 +94,31 @@ def test_with_expert_replicas_and_tensor_parallelism(saved):
 def test_lending_and_two_levels(saved):
     register_experts("large", precision="float", ranks_per_node=2, **LENDS)
     layout = {"fsdp_size": 4, "ep_size": 4}
-    with lending_seen() as loans:
-        assert_trains_like_one_process(saved / "GraniteMoe", "large", **layout)
-    assert loans
+    for name in ("GraniteMoe", "GptOss"):  # the second has transposed weights and its own gate
+        with lending_seen() as loans:
+            assert_trains_like_one_process(saved / name, "large", **layout)
+        assert loans
+    with_norm = load(saved / "GptOss", "large", **layout)
+    for experts in experts_of(with_norm):
+        experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda y, ids: y
     with pytest.warns(UserWarning, match="no effect on .*GptOssExperts"):
-        load(saved / "GptOss", "large", **layout)(tokens())
+        with_norm(tokens())
+
+
+@on_ranks(2)
+def test_a_modules_own_gate_is_lent_in_int8(saved):
+    def results(precision, **options):
+        register_experts("tested", precision=precision, **options)
+        return model_results(load(saved / "GptOss", "tested", **SHARED_BATCH), tokens())
+
+    with lending_seen() as loans:
+        lent, lent_in_full = results("int8", **LENDS), results("int8_full", **LENDS)
+    assert loans
+    assert_within(lent, results("int8", borrow_experts=2, link_gbps=1e-6), 1e-3)  # none pays
+    # Without the options, backward keeps other values and so rounds elsewhere.
+    unfused = results("int8")
+    assert_within(lent, unfused, INT8_LIMIT)
+    assert_within(lent_in_full, unfused, INT8_FULL_LIMIT)
 
 
 @on_ranks(2)
