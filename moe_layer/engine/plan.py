@@ -64,48 +64,71 @@ class CallPlan(NamedTuple):
                 yield tokens, kernels.sort_routes(expert_ids[tokens], experts, spare=True)
 
 
+class _CostModel(NamedTuple):
+    """The cost model's inputs for one call."""
+
+    config: ComputeConfig
+    sizes: cost.CostInputs
+    machine: cost.Machine
+    network: cost.Network
+
+    @staticmethod
+    def of(shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor) -> "_CostModel":
+        options, ranks = shard.options, shard.transport.size
+        experts, hidden_size, expert_size = shard.weights.down.shape
+        machine = cost.machine_for(expert_ids.device.type)
+        network = cost.Network.of(options.link_gbps, options.node_size(ranks), ranks)
+        sizes = cost.cost_inputs(
+            hidden_size,
+            expert_size,
+            config.activation.projections,
+            experts,
+            expert_ids.shape[1],
+            config.dtype,
+            options.precision,
+            options.batch_invariant,
+            machine.is_gpu,
+            network.relays,
+        )
+        return _CostModel(config, sizes, machine, network)
+
+    def choose(
+        self, traffic: Traffic, never_blocks: bool = False
+    ) -> tuple[cost.Choice, int | None]:
+        """A schedule, and the bytes that each of its three kinds of buffer may take."""
+        config, sizes, machine, network = self
+        strategy, workspace = config.options.strategy, config.options.workspace_bytes
+        choice, _ = cost.choose(strategy, sizes, traffic, machine, workspace, never_blocks, network)
+        return choice, cost.workspace_share(workspace) if choice.strategy == "fused" else None
+
+    def in_parts(self, share: int | None, fewest_rows: int = 1) -> ComputeConfig:
+        """The config, with parts that fit the share."""
+        if share is None:
+            return self.config
+        rows = max(fewest_rows, share // self.sizes.transient_per_route)
+        return self.config._replace(max_part_rows=rows)
+
+
 def plan_call(
     shard: ExpertShard, config: ComputeConfig, expert_ids: Tensor, needs: GradNeeds
 ) -> CallPlan:
     """`needs` are this rank's. All ranks reach the same exchange and the same schedule."""
-    transport, options, top_k = shard.transport, shard.options, expert_ids.shape[1]
-    experts, hidden_size, expert_size = shard.weights.down.shape
-    machine, workspace = cost.machine_for(expert_ids.device.type), options.workspace_bytes
-    node_size = options.node_size(transport.size)
-    network = cost.Network.of(options.link_gbps, node_size, transport.size)
-    sizes = cost.cost_inputs(
-        hidden_size,
-        expert_size,
-        config.activation.projections,
-        experts,
-        top_k,
-        config.dtype,
-        options.precision,
-        options.batch_invariant,
-        machine.is_gpu,
-        network.relays,
-    )
+    model = _CostModel.of(shard, config, expert_ids)
+    if shard.transport.size > 1:
+        return _plan_across_ranks(shard, model, expert_ids, needs)
+    experts, routes = model.sizes.local_experts, expert_ids.numel()
+    checks.ids_in_range("expert_ids", expert_ids, experts, config.kernels.supports_padded_rows)
+    _, share = model.choose(Traffic(1, routes, routes, 0, 0, routes))
+    call = Call(shard.transport, needs if torch.is_grad_enabled() else GradNeeds.NOTHING)
+    together = expert_ids.shape[1] if shard.options.batch_invariant else 1  # a token's routes
+    return CallPlan(call, model.in_parts(share, together), experts, share, share)
 
-    def choose(traffic: Traffic, never_blocks: bool = False) -> tuple[cost.Choice, int | None]:
-        """A schedule, and the bytes that each of its three kinds of buffer may take."""
-        choice, _ = cost.choose(
-            options.strategy, sizes, traffic, machine, workspace, never_blocks, network
-        )
-        return choice, cost.workspace_share(workspace) if choice.strategy == "fused" else None
 
-    def in_parts(share: int | None) -> ComputeConfig:
-        rows = None if share is None else max(1, share // sizes.transient_per_route)
-        if rows is not None and options.batch_invariant and transport.size == 1:
-            rows = max(rows, top_k)  # a token's routes must stay together
-        return config._replace(max_part_rows=rows)
-
-    if transport.size == 1:
-        checks.ids_in_range("expert_ids", expert_ids, experts, config.kernels.supports_padded_rows)
-        routes = expert_ids.numel()
-        _, share = choose(Traffic(1, routes, routes, 0, 0, routes))
-        call = Call(transport, needs if torch.is_grad_enabled() else GradNeeds.NOTHING)
-        return CallPlan(call, in_parts(share), experts, share, share)
-
+def _plan_across_ranks(
+    shard: ExpertShard, model: _CostModel, expert_ids: Tensor, needs: GradNeeds
+) -> CallPlan:
+    transport, options, (config, sizes, machine, network) = shard.transport, shard.options, model
+    experts = sizes.local_experts
     vendor = None if network.relays else _vendor_offer(shard, config, expert_ids)
     settings = {**_settings(shard, config, expert_ids), **(vendor.settings if vendor else {})}
     offer = vendor is not None and vendor.offer()
@@ -125,12 +148,13 @@ def plan_call(
         shard.count_routes(counts.routes_computed if loans is None else loans.routes_computed)
     if vendor is not None and loans is None:
         unshared = traffic._replace(most_copies=traffic.most_routes)  # there, no copy is shared
-        if offered := vendor.plan(counts, cost.unbounded_bytes(sizes, unshared) <= workspace):
+        fits = cost.unbounded_bytes(sizes, unshared) <= options.workspace_bytes
+        if offered := vendor.plan(counts, fits):
             return CallPlan(counts.call, config, experts, None, None, offered)
     if options.batch_invariant:
-        traffic = traffic._replace(most_copies=counts.most_tokens * top_k)
+        traffic = traffic._replace(most_copies=counts.most_tokens * sizes.top_k)
     with owing_transfers(transport):
-        choice, share = choose(traffic, vendor is not None and vendor.prefers_overlap(counts))
+        choice, share = model.choose(traffic, vendor is not None and vendor.prefers_overlap(counts))
         wave_rows = None if share is None else share // sizes.transient_per_copy
         exchange, lending = _plan_exchange(shard, config, counts, loans, choice, wave_rows, network)
     own_routes, held = (counts if loans is None else loans).own_routes, None
@@ -139,7 +163,7 @@ def plan_call(
         copies = max(max(sum(wave.send_counts), sum(wave.receive_counts)) for wave in waves)
         routes = max(own_routes, *(sum(wave.routes_received) for wave in waves))
         held = cost.left_over(sizes, share, copies, routes)
-    config = in_parts(share)
+    config = model.in_parts(share)
     return CallPlan(counts.call, config, experts, share, held, exchange, own_routes, lending)
 
 
@@ -184,7 +208,8 @@ def _plan_exchange(
     if not flat.carries_own_routes:
         ranks_TK = ranks_TK.where(ranks_TK != counts.call.transport.rank, -1)
     counts = counts.towards(ranks_TK)
-    if nodes := Nodes(counts, network.node_size) if network.relays else None:
+    nodes = Nodes(counts, network.node_size) if network.relays else None
+    if nodes is not None:
         tallies += nodes.tallies
     if loans is not None:
         borrowed = counts.towards(ranks_TK.where(loans.expert_ids % slots >= experts, -1))
