@@ -253,6 +253,8 @@ def main(architecture, *words):
         )
     )
     seen, each_tile_once = set(), False
+    # The disassembler that comes with triton 3.6 does not know sm_103.
+    is_readable = architecture != "sm_103" or not triton.__version__.startswith("3.6.")
 
     class Compiler(Launcher):
         def empty(self, *shape, dtype):
@@ -267,7 +269,7 @@ def main(architecture, *words):
             compiled = kernel.warmup(*arguments, grid=grid, **options)
             if compiled.hash not in seen:
                 facts = describe(compiled, arguments, options)
-                if scenario in WITH_LOOPS and {"STEP", "COLUMNS"} <= options.keys():
+                if is_readable and scenario in WITH_LOOPS and {"STEP", "COLUMNS"} <= options.keys():
                     facts |= loop_facts(compiled)
                 print(json.dumps({"scenario": scenario, "programs": grid[0]} | facts), flush=True)
             seen.update((key, compiled.hash))

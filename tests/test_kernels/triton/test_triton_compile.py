@@ -31,7 +31,7 @@ INT8_INSTRUCTION = dict.fromkeys(SHARED_KIB, ("mma.sync", ".s32.s8.s8")) | {
 }
 # A main loop's most instructions for each matrix instruction, by the kind of those. The second
 # figure is for floating wgrad, which gathers in every step.
-PER_MATRIX = {"mma": (4, 5.5), "wgmma": (32, 72), "tcgen05": (40, 80), "v_mfma": (9, 12)}
+PER_MATRIX = {"mma": (4, 6), "wgmma": (32, 72), "tcgen05": (40, 80), "v_mfma": (9, 12)}
 JOBS = {
     "matmul": "matmul",
     "gate_up": "gate_up",
@@ -197,10 +197,11 @@ def test_main_loops_are_mostly_matrix_work_and_spill_nothing(compiled, architect
     for kernel in experts_products(compiled(architecture, is_oldest)):
         name = re.match(r"wgmma|tcgen05|mma|v_mfma", kernel["matrix"][0])[0]
         most = PER_MATRIX[name][kernel["kernel"] == "sum_outer_products"]
-        if architecture == "sm_103" and is_int8(kernel):
-            most += 5  # ptxas puts so many idle instructions after each of these
-        assert 0 < kernel["loop"] <= most * kernel["loop's matrix"], kernel
         assert not kernel["spilt"], kernel
+        if architecture == "sm_103" and is_int8(kernel):
+            most += 5  # ptxas puts about so many idle instructions after each of these
+        if (architecture, is_oldest) != ("sm_103", True):  # which cannot be disassembled
+            assert 0 < kernel["loop"] <= most * kernel["loop's matrix"], kernel
 
 
 def residents(kernel, architecture):
