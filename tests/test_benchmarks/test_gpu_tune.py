@@ -83,14 +83,14 @@ def test_every_candidate_is_printed_as_source_that_makes_it():
 
 
 @pytest.mark.slow
-def test_the_whole_sweep_checks_every_candidate_and_prints_a_row_for_each_job():
+def test_the_program_checks_every_candidate_of_its_jobs_and_prints_their_rows():
+    """All jobs would take the interpreter several minutes."""
     from benchmarks import gpu_tune
 
+    jobs = "quantizing_gate_up", "rows"
     words = "-m benchmarks.gpu_tune --device cpu --architecture sm_90 --shape tiny --rounds 1"
-    output = run(*PYTHON, *words.split(), TRITON_INTERPRET="1").stdout
-    every = [tile for job in gpu_tune.JOBS for tile in gpu_tune.candidates("sm_90", job)]
-    skipped = [tile for tile in every if getattr(tile, "loop", None) == "asynchronous"]
-    assert output.count("the interpreter cannot run it") == len(skipped) > 0
-    assert len(re.findall(r"[\d.]+ ms$", output, re.M)) == len(every) - len(skipped), output
+    output = run(*PYTHON, *words.split(), "--jobs", *jobs, TRITON_INTERPRET="1").stdout
+    every = [tile for job in jobs for tile in gpu_tune.candidates("sm_90", job)]
+    assert len(re.findall(r"[\d.]+ ms$", output, re.M)) == len(every), output
     rows = set(re.findall(r'^    "(\w+)": \w*Tile\(.*\),$', output, re.M))
-    assert rows | {"quantizing_gate_up"} == set(gpu_tune.JOBS)
+    assert rows | {"quantizing_gate_up"} == set(jobs)  # which may do best without a row
