@@ -9,6 +9,8 @@ NEWEST := build/newest
 TORCH := torch==2.13.0
 NPU_WHEEL := build/wheels/torch_npu-2.13.0-cp311-cp311-manylinux_2_28_x86_64.whl
 OLDEST_TRITON := build/triton-3.6
+NVIDIA := build/nvidia
+TRANSFORMER_ENGINE := transformer-engine==2.11.0 einops
 CSRC := $(shell find moe_layer/kernels/cpu/csrc -type f)
 CONFIGURE_CHECK := cmake -S . -G "Unix Makefiles" --log-level=WARNING -DMOE_LAYER_CHECK=ON -DCMAKE_BUILD_TYPE=Release
 ARM_CXX ?= aarch64-linux-gnu-g++
@@ -44,17 +46,22 @@ finetune: .venv/all.installed ## Fine-tune Granite 1B-A400M, a 2.7 GB download
 # A core for each worker. Where a test asks for more threads, they must not spin while they wait.
 PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses $(JOBS)
 
-test: .venv/all.installed $(NPU_WHEEL) ## Run the tests, in JOBS processes
+test: .venv/all.installed $(NPU_WHEEL) $(NVIDIA).installed ## Run the tests, in JOBS processes
 	$(PYTEST) --dist loadfile -m "not slow" $(TEST_ARGS)
 
-test-slow: .venv/all.installed $(NPU_WHEEL) $(OLDEST_TRITON).installed ## Run the long tests
+test-slow: .venv/all.installed $(NPU_WHEEL) $(OLDEST_TRITON).installed $(NVIDIA).installed ## Run the long tests
 	$(PYTEST) --dist loadfile -m slow $(TEST_ARGS)
 
-# In an environment of its own, since the newest megatron-core needs Python 3.12 and triton.
-test-megatron-newest: ## Test the adapter on the newest megatron-core
+# In an environment of its own, since the newest megatron-core needs Python 3.12. It goes without
+# the `test` extra, whose triton is not the one that PyPI's torch asks for.
+test-megatron-newest: export NVIDIA_PACKAGES = $(NEWEST)/nvidia
+test-megatron-newest: ## Test the adapter on the newest megatron-core and Megatron-Bridge
 	test -d $(NEWEST) || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet $(TORCH)
-	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples,test]'
+	$(NEWEST)/bin/pip install --quiet --upgrade $(TORCH) triton megatron-core --editable '.[examples]' \
+	  hypothesis pydantic pytest pytest-timeout pyyaml
+	rm -rf $(NEWEST)/nvidia
+	$(NEWEST)/bin/pip install --quiet --no-deps --target $(NEWEST)/nvidia $(TRANSFORMER_ENGINE) megatron-bridge
 	$(NEWEST)/bin/pytest --suite megatron $(TEST_ARGS)
 
 # These two check the CPU kernels without Python. Each emulated CPU must find just the sets named.
@@ -120,6 +127,12 @@ $(NPU_WHEEL): | .venv/torch.installed
 # The kernels are compiled with this too, beside the environment's own triton.
 $(OLDEST_TRITON).installed: | .venv/torch.installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRITON) triton==3.6.0
+	touch $@
+
+# The Python of Transformer Engine and of Megatron-Bridge, which tests/support/nvidia runs on
+# the CPU. In .venv, Megatron would find them in every process, and fail without CUDA.
+$(NVIDIA).installed: | .venv/torch.installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(NVIDIA) $(TRANSFORMER_ENGINE) megatron-bridge==0.3.1
 	touch $@
 
 build/sanitized.installed: .venv/all.installed

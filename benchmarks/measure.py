@@ -52,18 +52,18 @@ def check(name: str, got: Sequence[Tensor], wanted: Sequence[Tensor], is_peer: b
 
 
 def interleave(
-    steps: Mapping[Key, Callable[[], tuple[float, float]]], rounds: int
+    steps: Mapping[Key, Callable[[], tuple[float, float]]], rounds: int, warm_up: bool = True
 ) -> dict[Key, Tensor]:
     """Seconds [rounds, 2] of forward and of the step, on the slowest rank. Each round runs every
-    candidate once, in a new order; one more round warms up first."""
+    candidate once, in a new order; one more round comes first, to `warm_up`."""
     keys, order = list(steps), random.Random(0)
-    seconds = torch.empty(len(keys), rounds + 1, 2, dtype=torch.float64)
-    for turn in range(rounds + 1):
+    seconds = torch.empty(len(keys), rounds + warm_up, 2, dtype=torch.float64)
+    for turn in range(rounds + warm_up):
         for index in order.sample(range(len(keys)), len(keys)):
             dist.barrier()
             seconds[index, turn] = torch.tensor(steps[keys[index]]())
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return dict(zip(keys, seconds[:, 1:], strict=True))
+    return dict(zip(keys, seconds[:, -rounds:], strict=True))
 
 
 def timed(function: Callable[[], object]) -> Callable[[], tuple[float, float]]:

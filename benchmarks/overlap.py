@@ -24,7 +24,7 @@ from .workload import SHAPES, make_workload
 SHAPE = SHAPES["fine"]
 FREE, SLOW, SLOWER = "free link", "slow link", "3x slower"
 WIRE_SHARE = 1 / 3  # of the blocking schedule's compute time, on the slow link
-_LEGS = 4
+LEGS = 4
 Seconds = dict[tuple[str, str], torch.Tensor]  # of each round, by candidate and link
 
 
@@ -64,7 +64,7 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
     print(f"bytes sent per token and step: {', '.join(per_token)}", flush=True)
 
     # Each of the blocking schedule's legs starts after a pause, so its first burst takes no time.
-    shaped_bytes = sent["alltoall"] - _LEGS * network.BURST_BYTES
+    shaped_bytes = sent["alltoall"] - LEGS * network.BURST_BYTES
     compute = quiet(interleave({FREE: ours["alltoall"].step}, rounds)[FREE][:, STEP])
     speed = shaped_bytes / (WIRE_SHARE * compute)
     speeds = {FREE: math.inf} | ({SLOW: speed, SLOWER: speed / 3} if link.can_be_shaped else {})

@@ -86,12 +86,15 @@ def enable() -> None:
     _replace(torch, **{name: _on_cpu(getattr(torch, name)) for name in factories})
     stream = _FinishedStream()
     _replace(torch.Tensor, cuda=lambda tensor, *_, **__: tensor, type=_type_for_optimizers)
+    _replace(torch.Tensor, record_stream=_ignore)
+    _replace(torch.cuda.nvtx, range_push=_ignore, range_pop=_ignore)
     _replace(
         torch.cuda,
         current_device=lambda: _CPU,
         synchronize=_ignore,
         is_current_stream_capturing=lambda: False,
         Stream=_FinishedStream,
+        Event=_FinishedStream,
         current_stream=lambda *_: stream,
         default_stream=lambda *_: stream,
         stream=contextlib.nullcontext,

@@ -1,6 +1,7 @@
 """A GPTModel with Megatron's DDP, optimizer and schedule. The model may be stock or ours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_decoder_block_spec,
@@ -25,14 +27,17 @@ from torch import Tensor
 from moe_layer import reuse_packed_weights
 
 BYTES = 256
+HAVE_TE = find_spec("transformer_engine") is not None
 
 
 def stock_spec(config: TransformerConfig) -> Any:
-    return get_gpt_decoder_block_spec(config, False, normalization=config.normalization)
+    """With Transformer Engine's modules if that is installed, and otherwise with the local ones."""
+    return get_gpt_decoder_block_spec(config, HAVE_TE, normalization=config.normalization)
 
 
 class Trainer:
-    """`ddp` are fields of DistributedDataParallelConfig, and `optimizer` of OptimizerConfig."""
+    """`ddp` are fields of DistributedDataParallelConfig, and `optimizer` of OptimizerConfig.
+    `transform` may change the GPTModel before it is wrapped, as by adding adapters."""
 
     def __init__(
         self,
@@ -40,10 +45,11 @@ class Trainer:
         spec: Any,
         context: int,
         ddp: dict[str, Any] | None = None,
+        transform: Callable[[Any], object] | None = None,
         **optimizer: Any,
     ) -> None:
         config.finalize_model_grads_func = finalize_model_grads
-        extra_heads = get_gpt_mtp_block_spec(config, spec, False) if config.mtp_num_layers else None
+        predicts = config.mtp_num_layers
         self.gpt = GPTModel(
             config,
             spec,
@@ -51,11 +57,15 @@ class Trainer:
             max_sequence_length=context,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
-            mtp_block_spec=extra_heads,
+            mtp_block_spec=get_gpt_mtp_block_spec(config, spec, HAVE_TE) if predicts else None,
         ).to(torch.cuda.current_device())
+        if transform is not None:
+            transform(self.gpt)
         module = Float16Module(config, self.gpt) if config.bf16 else self.gpt
-        ddp_config = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": True} | (ddp or {}))
-        self.model = DistributedDataParallel(config, ddp_config, module)
+        usual = {"grad_reduce_in_fp32": True, "delay_wgrad_compute": config.delay_wgrad_compute}
+        ddp_config = DistributedDataParallelConfig(**usual | (ddp or {}))
+        wrap = FullyShardedDataParallel if ddp_config.use_megatron_fsdp else DistributedDataParallel
+        self.model = wrap(config, ddp_config, module)
         if ddp_config.overlap_grad_reduce:
             config.no_sync_func = self.model.no_sync
         optimizer_config = OptimizerConfig(
@@ -103,12 +113,16 @@ class Trainer:
         return float(totals[0] / totals[1])
 
 
-def _forward(micro_batches: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
+def _forward(
+    micro_batches: Iterator[Tensor], model: Any, return_schedule_plan: bool = False
+) -> tuple[Any, Any]:
+    """The overlap schedule asks for a plan of the forward pass, and runs that piece by piece."""
     windows = next(micro_batches).to(torch.cuda.current_device())
     tokens, labels = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
     positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
     counted = torch.ones_like(labels, dtype=torch.float32)
-    return model(tokens, positions, None, labels=labels, loss_mask=counted), _loss
+    run = model.build_schedule_plan if return_schedule_plan else model
+    return run(tokens, positions, None, labels=labels, loss_mask=counted), _loss
 
 
 def _loss(per_token: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -10,11 +10,15 @@ Backward meets them from the bottom up, so what ran between two stages in forwar
 overlapped in the same way, and the wgrad covers the last transfer. For a caller's own experts,
 `receive` and `send` take the place of `experts`.
 
+A scheduler that runs other micro-batches between the stages cuts the graph at each of them. It
+takes `dispatch` in two halves, `prepare` and `start`, and gives `experts` an `Interleaving`.
+
 Rows in flight may be int8, which cannot carry a gradient. So an *edge* between two stages is an
 empty float tensor, whose storage holds the pass that is under way. That survives `detach`, and
 lives just as long as someone holds the edge.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +30,7 @@ from ..comm.all_to_all import AllToAllPlan
 from ..comm.counts import Call
 from ..comm.exchange import Outgoing, Sums
 from ..comm.header import on_host, owing_transfers
+from ..comm.interleaved import interleaved
 from ..engine.arithmetic import without_autocast
 from ..engine.passes import (
     BackwardPass,
@@ -71,17 +76,60 @@ def dispatch(transfer: Transfer, x: Tensor, probs: Tensor | None) -> Tensor:
     return _Dispatch.apply(transfer, anchor(x.device), x, probs)
 
 
-def experts(dispatched: Tensor) -> Tensor:
+def prepare(forward: ForwardPass, x: Tensor, probs: Tensor) -> Tensor:
+    """Ties a pass to its inputs, and sends nothing. The scheduler may free the edge, but not x."""
+    forward.exchange = interleaved(forward.plan.exchange, forward.exchange)
+    if not forward.call.needs:
+        return _edge(forward, x.device)
+    return _Prepare.apply(forward, anchor(x.device), x, probs)
+
+
+def start(prepared: Tensor, link: Tensor) -> Tensor:
+    """Starts sending all the tokens. Backward waits for their gradients. `link` is as in `join`."""
+    _payload(prepared).start_dispatch()
+    return _Relay.apply(lambda backward: backward.wait_combine(), prepared, link)
+
+
+def join(edge: Tensor, link: Tensor) -> Tensor:
+    """The same edge, through which an `anchor` gets a gradient too: for a scheduler that passes two
+    tensors between stages, and needs a gradient for both."""
+    return _Relay.apply(lambda payload: payload, edge, link)
+
+
+class Interleaving:
+    """What one layer's experts leave to a scheduler. If `delays_wgrad`, backward computes only the
+    input gradients, and each of its runs must be followed by one `run_wgrad`."""
+
+    def __init__(self, delays_wgrad: bool) -> None:
+        self.delays_wgrad = delays_wgrad
+        self.delayed: deque[tuple[Tensor, Tensor]] = deque()  # a wgrad's edge, and its gradient
+
+    def run_wgrad(self) -> None:
+        """The oldest, if any weight is trained. It goes through autograd, so hooks run as usual."""
+        if self.delayed:
+            torch.autograd.backward(*self.delayed.popleft())
+
+
+def experts(dispatched: Tensor, interleaving: Interleaving | None = None) -> Tensor:
     """Runs our experts on the tokens of a `ForwardPass`, and starts sending their outputs back."""
     forward: ForwardPass = _take(dispatched)
     plan, top_k, weights = forward.plan, forward.top_k, forward.weights.flatten()
-    payload = forward, lambda dy: BackwardPass(plan, dy, top_k)
+
+    def start_backward(dy: Tensor) -> BackwardPass:
+        backward = BackwardPass(plan, dy, top_k)
+        if interleaving is not None:
+            backward.exchange = interleaved(plan.exchange, backward.exchange)
+        return backward
+
+    payload = forward, start_backward
     if not forward.call.needs:
         with torch.no_grad():
             forward.run_experts(saves=False)
         return _edge(payload, dispatched.device)
     # Of two nodes that are ready, autograd runs the younger: so wgrad comes before dispatch's wait.
     wgrad = _Wgrad.apply(dispatched.device, *weights) if forward.trained else None
+    if wgrad is not None and interleaving is not None and interleaving.delays_wgrad:
+        wgrad = _Delay.apply(interleaving, [wgrad], anchor(wgrad.device))
     return _Experts.apply(payload, dispatched, wgrad)
 
 
@@ -124,6 +172,50 @@ class _Dispatch(torch.autograd.Function):
     def backward(ctx: Any, saved: Saved, edge: Tensor) -> Gradients:
         with without_autocast(edge):
             return None, None, *_payload(edge).wait_combine()
+
+
+class _Prepare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: ForwardPass, anchor: Tensor, *_: Tensor) -> Tensor:
+        return _edge(forward, anchor.device)
+
+    @staticmethod
+    @eager_only
+    @first_order
+    def backward(ctx: Any, saved: Saved, edge: Tensor) -> Gradients:
+        return None, None, *_payload(edge)
+
+
+class _Relay(torch.autograd.Function):
+    """Hands a payload on. In backward, what it hands on is `step` of what came."""
+
+    @staticmethod
+    def forward(ctx: Any, step: Callable[[Any], object], edge: Tensor, link: Tensor) -> Tensor:
+        ctx.step = step
+        return _edge(_take(edge), edge.device)
+
+    @staticmethod
+    @eager_only
+    @first_order
+    def backward(ctx: Any, saved: Saved, edge: Tensor) -> Gradients:
+        with without_autocast(edge):
+            return None, _edge(ctx.step(_payload(edge)), edge.device), edge.new_empty(0)
+
+
+class _Delay(torch.autograd.Function):
+    """Stands in for the wgrad's edge, which comes in a list so that autograd does not follow it."""
+
+    @staticmethod
+    def forward(ctx: Any, interleaving: Interleaving, wgrad: list[Tensor], anchor: Tensor) -> Any:
+        ctx.delayed, (ctx.wgrad,) = interleaving.delayed, wgrad
+        return _edge(None, anchor.device)
+
+    @staticmethod
+    @eager_only
+    @first_order
+    def backward(ctx: Any, saved: Saved, edge: Tensor) -> Gradients:
+        ctx.delayed.append((ctx.wgrad, edge))
+        return None, None, None
 
 
 class _Wgrad(torch.autograd.Function):

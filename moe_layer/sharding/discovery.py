@@ -1,6 +1,6 @@
 """Finding the experts of any model, ours or another library's, and reading their weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class ExpertsAccessor(NamedTuple):
     names: tuple[str, str] = ("gate_up_proj", "down_proj")
     bypassed: str = ""  # why moe_layer does not run this module, if it does not
     library: str = "moe_layer"  # or "transformers" or "Megatron": whose module it is
+    slices: int = 1  # into which Megatron's tensor parallelism cuts each expert
 
     # Ownership
 
@@ -69,6 +70,11 @@ class ExpertsAccessor(NamedTuple):
         parameter = parameter_slots(self.module).get(name)
         return [] if parameter is None else [parameter]
 
+    @property
+    def adapter_holder(self) -> Any:
+        """The module on which `add_lora` registers its parameters."""
+        return self.module
+
     # Running
 
     def upright(self, matrices: Tensor) -> Tensor:
@@ -90,11 +96,23 @@ class ExpertsAccessor(NamedTuple):
             if bias is not None:
                 bias = local(bias) if self.stacked else bias[None]
             found.append(bias)
-        if hasattr(module, ADAPTER_SCALE):
-            gate_up_a, gate_up_b, down_a, down_b = (local(getattr(module, n)) for n in ADAPTERS)
-            scale = getattr(module, ADAPTER_SCALE)
-            found += gate_up_a * scale, gate_up_b, down_a * scale, down_b
-        return ExpertWeights(*found)
+        return ExpertWeights(*found, *self.scaled_adapters())
+
+    def expert_matrices(self, name: str) -> Iterable[Tensor]:
+        """Each local expert's [outputs, inputs] of a projection, to be written in place."""
+        return self.upright(getattr(self.module, name))
+
+    def adapters(self) -> list[Tensor]:
+        """The four factors of `add_lora`, which must be there."""
+        return [local(getattr(self.adapter_holder, name)) for name in ADAPTERS]
+
+    def scaled_adapters(self) -> tuple[Tensor, ...]:
+        """As `ExpertWeights` takes them, or none."""
+        if not hasattr(self.module, ADAPTER_SCALE):
+            return ()
+        gate_up_a, gate_up_b, down_a, down_b = self.adapters()
+        scale = getattr(self.module, ADAPTER_SCALE)
+        return gate_up_a * scale, gate_up_b, down_a * scale, down_b
 
     def shard(self) -> ExpertShard:
         return ExpertShard(self.weights(), self.activation, self.options, self.transport)
@@ -143,13 +161,15 @@ def sharded_tensors(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield name, module
 
 
-def refuse_megatron(model: nn.Module, caller: str) -> None:
-    """For transforms that need the experts stacked in one parameter."""
+def refuse_megatrons_wrappers(model: nn.Module, caller: str) -> None:
+    """For transforms that change which parameters are trained."""
     for name, accessor in experts_in(model):
-        if accessor.library == "Megatron":
+        if accessor.library == "Megatron" and (
+            accessor.under_fsdp or any(hasattr(p, "main_grad") for p in model.parameters())
+        ):
             raise ValueError(
-                f"{caller} does not work under Megatron, which keeps the parameters of {name} in "
-                "a layout of its own; use a moe_layer.MoELayer, or a transformers model"
+                f"Megatron has laid out the gradient buffers of {name} already; call {caller} "
+                "before its DistributedDataParallel or FSDP takes the model"
             )
 
 

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from torch import nn
 
 from .. import checks
-from ..sharding.discovery import PACK, ExpertsAccessor, experts_in, refuse_megatron
+from ..sharding.discovery import PACK, ExpertsAccessor, experts_in, refuse_megatrons_wrappers
 from ..torch_support import parameter_slots
 from .frozen_pack import Int8Pack
+from .separate_pack import SeparatePack
 
 
 def freeze(model: nn.Module, *, release: bool = False) -> None:
@@ -20,25 +21,28 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
             `state_dict` and `thaw` then work from the int8 values.
     """
     checks.flag("release", release)
-    refuse_megatron(model, "freeze")
+    refuse_megatrons_wrappers(model, "freeze")
     accessors = [a for _, a in experts_in(model) if a.options.int8.forward and not a.bypassed]
     if not accessors:
         raise ValueError(
-            "freeze found no int8 experts: it needs a MoELayer, MoEExperts, or a transformers "
-            'model with experts_implementation="moe_layer"'
+            "freeze found no int8 experts: it needs a MoELayer, MoEExperts, a Megatron model from "
+            'use_moe_layer, or a transformers model with experts_implementation="moe_layer"'
         )
     for accessor in accessors:
-        _check_packable(accessor)
+        _check_packable(accessor, release)
     if release:
         _check_unshared(model, accessors)
     for accessor in accessors:
         if not hasattr(accessor.module, PACK):
-            accessor.module.add_module(PACK, Int8Pack(accessor))
+            kind = SeparatePack if accessor.library == "Megatron" else Int8Pack
+            accessor.module.add_module(PACK, kind(accessor))
         getattr(accessor.module, PACK).freeze(accessor, release)
 
 
 def thaw(model: nn.Module) -> None:
     """Undoes `freeze`. Weights that were released come back with their int8 rounding."""
+    if any(hasattr(a.module, PACK) for _, a in experts_in(model)):
+        refuse_megatrons_wrappers(model, "thaw")
     for _, accessor in list(experts_in(model)):
         if hasattr(accessor.module, PACK):
             getattr(accessor.module, PACK).thaw(accessor)
@@ -59,8 +63,15 @@ def editing(accessor: ExpertsAccessor) -> Iterator[None]:
             pack.renew(accessor)
 
 
-def _check_packable(accessor: ExpertsAccessor) -> None:
+def _check_packable(accessor: ExpertsAccessor, release: bool) -> None:
     kind = type(accessor.module).__name__
+    if accessor.library == "Megatron":
+        if release:
+            raise ValueError(
+                "Megatron's checkpoints read and write the experts' float weights in place, so "
+                "those cannot be released; freeze with release=False"
+            )
+        return
     if accessor.under_fsdp:
         raise ValueError(
             f"{kind} is under FSDP, which gathers its weights anew in each pass; "

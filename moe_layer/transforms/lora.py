@@ -16,10 +16,10 @@ from ..sharding.discovery import (
     ExpertsAccessor,
     experts_in,
     refuse_bypass,
-    refuse_megatron,
+    refuse_megatrons_wrappers,
 )
 from ..sharding.initialization import draw_seed, fill_like_linear_
-from ..torch_support import is_dtensor, local
+from ..torch_support import is_dtensor
 from .freezing import editing
 
 # The least share of an update that rounding to nearest must keep, measured along the update.
@@ -36,12 +36,12 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
     checks.integer("rank", rank)
     if alpha is not None:
         checks.number("alpha", alpha)
-    refuse_megatron(model, "add_lora")
+    refuse_megatrons_wrappers(model, "add_lora")
     accessors = {name: a for name, a in experts_in(model) if a.stacked and not a.bypassed}
     if not accessors:
         raise ValueError(
-            "add_lora found no experts: it needs a MoELayer, MoEExperts, or a transformers "
-            'model with experts_implementation="moe_layer"'
+            "add_lora found no experts: it needs a MoELayer, MoEExperts, a Megatron model from "
+            'use_moe_layer, or a transformers model with experts_implementation="moe_layer"'
         )
     for name, accessor in accessors.items():
         if hasattr(accessor.module, ADAPTER_SCALE):
@@ -51,7 +51,8 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
                 f"{name} is wrapped already, so nothing would average its adapters' gradients; "
                 "call add_lora first"
             )
-        if not all(place.is_shard(0) for place in getattr(_base(accessor), "placements", ())):
+        placements = getattr(_base(accessor), "placements", ())
+        if accessor.slices > 1 or not all(place.is_shard(0) for place in placements):
             raise ValueError(f"{name} is tensor-parallel, and adapters need whole experts")
 
     added = []
@@ -59,7 +60,7 @@ def add_lora(model: nn.Module, rank: int, alpha: float | None = None) -> list[nn
         module = accessor.module
         for name, factor in zip(ADAPTERS, _initial_factors(accessor, rank), strict=True):
             added.append(nn.Parameter(_placed_like_base(accessor, factor)))
-            module.register_parameter(name, added[-1])
+            accessor.adapter_holder.register_parameter(name, added[-1])
         setattr(module, ADAPTER_SCALE, 1.0 if alpha is None else alpha / rank)
         module._lora_hook = module.register_forward_pre_hook(refuse_bypass)
     return added
@@ -74,20 +75,22 @@ def merge_lora(model: nn.Module) -> None:
     """
     accessors = {name: a for name, a in experts_in(model) if hasattr(a.module, ADAPTER_SCALE)}
     for name, accessor in accessors.items():
-        if is_dtensor(getattr(accessor.module, ADAPTERS[0])) != is_dtensor(_base(accessor)):
+        if is_dtensor(getattr(accessor.adapter_holder, ADAPTERS[0])) != is_dtensor(_base(accessor)):
             raise ValueError(
                 f"{name}'s adapters are sharded and its released weights are not; load a "
                 "checkpoint into a model without FSDP, and merge there"
             )
     for accessor in accessors.values():
         module, scale = accessor.module, getattr(accessor.module, ADAPTER_SCALE)
-        factors = [local(getattr(module, name)) for name in ADAPTERS]
+        factors = accessor.adapters()
         with editing(accessor), torch.autocast(factors[0].device.type, enabled=False):
             for name, a, b in zip(accessor.names, factors[::2], factors[1::2], strict=True):
-                for expert, matrix in enumerate(accessor.upright(getattr(module, name))):
+                for expert, matrix in enumerate(accessor.expert_matrices(name)):
                     _add_product_(matrix, b[expert], a[expert], scale)
         module._lora_hook.remove()
-        for name in (*ADAPTERS, ADAPTER_SCALE, "_lora_hook"):
+        for name in ADAPTERS:
+            delattr(accessor.adapter_holder, name)
+        for name in (ADAPTER_SCALE, "_lora_hook"):
             delattr(module, name)
 
 
@@ -129,6 +132,8 @@ def _initial_factors(accessor: ExpertsAccessor, rank: int) -> Sequence[Tensor]:
 
 def _base(accessor: ExpertsAccessor) -> Any:
     """The first projection's parameter, which a release has only put aside."""
+    if held := accessor.matrices(accessor.names[0]):
+        return held[0]
     base = getattr(accessor.module, accessor.names[0])
     return getattr(accessor.module, PACK).released_parameters[0] if base is None else base
 

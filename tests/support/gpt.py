@@ -1,12 +1,15 @@
 """Small GPT models under the real Megatron, stock or with our layer."""
 
+import dataclasses
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from common import corpus, megatron_cpu
 from common.megatron_gpt import Trainer, stock_spec
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.transformer import TransformerConfig
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.transformer import TransformerConfig, build_module
 
 from moe_layer.integrations.megatron import use_moe_layer
 from moe_layer.integrations.megatron.layer import MegatronMoELayer
@@ -14,6 +17,16 @@ from support.oracle import error
 
 CONTEXT = 16
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "pipeline_dtype": torch.bfloat16}
+OVERLAPS = {"overlap_grad_reduce": True, "bucket_size": 3000}
+DISTRIBUTED = OVERLAPS | {"use_distributed_optimizer": True, "overlap_param_gather": True}
+SHARED = {"moe_shared_expert_intermediate_size": 40}
+GROUPED = {"moe_grouped_gemm": True}  # with Transformer Engine, the experts are in its TEGroupedMLP
+FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
+_SCHEDULE = (
+    "overlap_moe_expert_parallel_comm",
+    "delay_wgrad_compute",
+    "ep_overlap_early_attn_memory_release",
+)
 _TEXT = corpus.load(None, CONTEXT + 1).training
 
 
@@ -55,11 +68,19 @@ def make_config(**settings):
         "moe_token_dispatcher_type": "alltoall",
         "pipeline_dtype": torch.float32,
     }
-    return TransformerConfig(**defaults | settings)
+    # Megatron's config takes these only in 16 bits, where no two orders of summing agree to 1e-4.
+    late = {} if settings.get("bf16") else {n: settings.pop(n) for n in _SCHEDULE if n in settings}
+    config = TransformerConfig(**defaults | settings)
+    vars(config).update(late)
+    return config
 
 
 def ours(config, **options):
     return use_moe_layer(stock_spec(config), **{"precision": "float"} | options)
+
+
+def recompute(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
 
 
 def make_trainer(make_spec, settings, ddp=None, weights_seed=1, **optimizer):
@@ -67,6 +88,11 @@ def make_trainer(make_spec, settings, ddp=None, weights_seed=1, **optimizer):
     seed(weights_seed)
     config = make_config(**settings)
     return Trainer(config, make_spec(config), CONTEXT, ddp, **{"lr": 1e-3} | optimizer)
+
+
+def build(spec, config):
+    """A module, from its spec or, in later releases, from its builder."""
+    return spec(config=config) if isinstance(spec, partial) else build_module(spec, config=config)
 
 
 def our_layers(module):
@@ -86,17 +112,44 @@ def train(trainer, steps=range(4), replicas=None):
 
 
 def gradients(trainer):
-    return {name: p.main_grad.clone() for name, p in trainer.gpt.named_parameters()}
+    trained = {name: p for name, p in trainer.gpt.named_parameters() if p.requires_grad}
+    return {name: parameter.main_grad.clone() for name, parameter in trained.items()}
+
+
+def _sharded_state(trainer, loading, with_optimizer=True, **metadata):
+    metadata["dp_cp_group"] = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    state = {"model": trainer.gpt.sharded_state_dict(metadata=metadata)}
+    if with_optimizer:
+        state["optimizer"] = trainer.optimizer.sharded_state_dict(
+            state, is_loading=loading, metadata=metadata
+        )
+    return state
+
+
+def save(trainer, folder, **options):
+    dist_checkpointing.save(_sharded_state(trainer, False, **options), str(folder))
+
+
+@torch.no_grad()  # in fp32, the distributed optimizer writes to the parameters themselves
+def load(trainer, folder, **options):
+    state = dist_checkpointing.load(_sharded_state(trainer, True, **options), str(folder))
+    trainer.gpt.load_state_dict(state["model"])
+    trainer.optimizer.reload_model_params()
+    if "optimizer" in state:
+        trainer.optimizer.load_state_dict(state["optimizer"])
 
 
 def assert_same_curves(got, wanted):
-    assert got.flatten().tolist() == pytest.approx(wanted.flatten().tolist(), abs=1e-4)
+    assert got.flatten().tolist() == pytest.approx(wanted.flatten().tolist(), abs=1e-4), (
+        got,
+        wanted,
+    )
 
 
-def assert_trains_like_stock(settings, ddp=None, make_spec=ours, stock_settings=None):
+def assert_trains_like_stock(settings, ddp=None, make_spec=ours, stock_settings=None, **options):
     results = []
     for make, changes in ((make_spec, None), (stock_spec, stock_settings)):
-        trainer = make_trainer(make, settings | (changes or {}), ddp)
+        trainer = make_trainer(make, settings | (changes or {}), ddp, **options)
         assert bool(our_layers(trainer.gpt)) == (make is make_spec)
         results.append((train(trainer, [0]), gradients(trainer), train(trainer, range(1, 4))))
     (first, got, rest), (stock_first, wanted, stock_rest) = results

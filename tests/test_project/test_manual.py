@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def commands():
 
 def megatron_users_names():
     """What the samples take a user of Megatron to have."""
-    from common.megatron_gpt import _forward
+    from common.megatron_gpt import _forward, stock_spec
     from support import gpt
 
     trainer = gpt.make_trainer(gpt.ours, gpt.start(ep=2))
@@ -36,6 +37,7 @@ def megatron_users_names():
     arguments = {"forward_step_func": _forward, "data_iterator": iter(gpt.batches(0) * 4)}
     return {
         "config": trainer.gpt.config,
+        "recipe": SimpleNamespace(model=SimpleNamespace(transformer_layer_spec=stock_spec)),
         "model": trainer.model,
         "optimizer": trainer.optimizer,
         "arguments": arguments | {"seq_length": gpt.CONTEXT, "micro_batch_size": 4},

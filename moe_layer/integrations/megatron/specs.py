@@ -1,15 +1,18 @@
 """Putting our layer into Megatron's specs."""
 
+import argparse
 import copy
 import dataclasses
+import inspect
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer, MoELayer
@@ -21,9 +24,12 @@ from megatron.core.transformer.transformer_layer import (
 from ...comm.schedules import Strategy
 from ...engine.options import DEFAULT_WORKSPACE_BYTES, Options
 from ...kernels import Backend, Precision
+from . import settings
 from .layer import MegatronMoELayer, OptionsOfLayer
 
 Spec = TypeVar("Spec")
+_LAUNCHER = "`torchrun -m moe_layer.integrations.megatron_lm`"
+_STAGES = "dispatch", "routed_experts_compute", "combine"
 
 
 def use_moe_layer(
@@ -37,7 +43,8 @@ def use_moe_layer(
     recompute: bool = False,
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
 ) -> Spec:
-    """A copy of a block spec or a layer spec, with our layer in every MoE position.
+    """A copy of a spec, with our layer in every MoE position. It may be a block's, a layer's or a
+    hybrid stack's. A function that returns one gives a function with the same signature.
 
     The options are those of `moe`. `precision` may be a function of Megatron's layer number, which
     counts from 1 over all pipeline stages. `batch_invariant` covers the routed experts and the
@@ -46,9 +53,56 @@ def use_moe_layer(
     fixed = "int8" if callable(precision) else precision  # each layer checks its own
     options = Options(fixed, strategy, backend, rotate, recompute, workspace_bytes, batch_invariant)
     options_of = partial(_options_of_layer, options.checked(), precision)
+    if _is_spec_function(spec):
+        # A partial of a module's function, with plain values: Bridge can write that as YAML.
+        function: Any = partial(
+            call_spec_function, spec, options._asdict() | {"precision": precision}
+        )
+        function.__signature__ = inspect.signature(spec)  # type: ignore[arg-type]
+        return function
     if not (isinstance(spec, ModuleSpec | partial) or hasattr(spec, "layer_specs")):
-        raise TypeError(f"spec must be a block spec or a layer spec, got {type(spec).__name__}")
-    return _swapped(spec, options_of)
+        raise TypeError(
+            "spec must be a block spec, a layer spec, a stack spec or a function that returns one, "
+            f"got {type(spec).__name__}"
+        )
+    found: list[object] = []
+    result = swapped(spec, options_of, found)
+    if not found:
+        warnings.warn(
+            "use_moe_layer found no MoELayer in this spec, so it stays stock. That is right only "
+            "for dense layers; otherwise make the spec with num_experts",
+            stacklevel=2,
+        )
+    return result
+
+
+def _is_spec_function(spec: object) -> bool:
+    """A partial may also be the builder of a module."""
+    if isinstance(spec, partial):
+        return not isinstance(spec.func, type) and "submodules" not in spec.keywords
+    return inspect.isroutine(spec)
+
+
+def call_spec_function(
+    make_spec: Callable[..., Any],
+    options: dict[str, Any],
+    /,
+    *arguments: Any,
+    vp_stage: int | None = None,
+    pp_rank: int | None = None,
+    **keywords: Any,
+) -> Any:
+    """Stored run configs name this function, so it must keep its name and its module.
+
+    Bridge passes a function only what its signature asks for. Read back from a run config, this one
+    shows its own signature, so it takes all of that and passes on what `make_spec` asks for.
+    """
+    wanted = inspect.signature(make_spec).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
+    for name, value in (("vp_stage", vp_stage), ("pp_rank", pp_rank)):
+        if value is not None and (name in wanted or takes_any):
+            keywords[name] = value
+    return use_moe_layer(make_spec(*(arguments if wanted else ()), **keywords), **options)
 
 
 def _options_of_layer(
@@ -57,28 +111,42 @@ def _options_of_layer(
     return options._replace(precision=precision(layer_number)) if callable(precision) else options
 
 
-def _swapped(spec: Any, options_of: OptionsOfLayer) -> Any:
-    if isinstance(spec, list):
-        return [_swapped(item, options_of) for item in spec]
-    if isinstance(spec, partial) and _is_moe(spec.func):
-        return partial(_Builder, **spec.keywords | {"options_of": options_of})
+def swapped(spec: Any, options_of: OptionsOfLayer, found: list[object]) -> Any:
+    """A copy of any part of a spec. Each MoE position in it is added to `found`."""
+    if type(spec) in (list, tuple):
+        return type(spec)(swapped(item, options_of, found) for item in spec)
+    if isinstance(spec, partial):
+        if (ours := _our_arguments(spec.func, options_of)) is not None:
+            found.append(spec)
+            return partial(_Builder, *spec.args, **spec.keywords | ours)
+        if "submodules" not in spec.keywords:
+            return spec
+        return partial(spec, submodules=swapped(spec.keywords["submodules"], options_of, found))
     if not dataclasses.is_dataclass(spec) or isinstance(spec, type):
         return spec
     result: Any = copy.copy(spec)
-    if isinstance(spec, ModuleSpec) and (_is_moe(spec.module) or spec.module is _LayerByFrequency):
+    if isinstance(spec, ModuleSpec) and (ours := _our_arguments(spec.module, options_of)):
+        found.append(spec)
         result.module = spec.module if spec.module is _LayerByFrequency else _Builder
-        result.params = spec.params | {"options_of": options_of}
+        result.params = spec.params | ours
     else:
-        vars(result).update({name: _swapped(part, options_of) for name, part in vars(spec).items()})
+        vars(result).update({n: swapped(part, options_of, found) for n, part in vars(spec).items()})
     return result
 
 
-def _is_moe(module: object) -> bool:
-    if module is MoELayer or module is _Builder:
-        return True
-    if isinstance(module, type) and issubclass(module, BaseMoELayer):
-        raise ValueError(f"moe_layer replaces only Megatron's own MoELayer, not {module.__name__}")
-    return False
+def _our_arguments(module: Any, options_of: OptionsOfLayer) -> dict[str, Any] | None:
+    """What to add to those of a module that we replace, or have replaced already."""
+    if any(module is known for known in (MoELayer, _Builder, _LayerByFrequency)):
+        return {"options_of": options_of}
+    if not (isinstance(module, type) and issubclass(module, BaseMoELayer)):
+        return None
+    own = [n for n in _STAGES if getattr(module, n, None) is not getattr(MoELayer, n)]
+    if own:
+        raise ValueError(
+            f"moe_layer replaces a subclass of MoELayer only if it inherits {', '.join(_STAGES)}; "
+            f"{module.__name__} does not inherit {', '.join(own)}"
+        )
+    return {"options_of": options_of, "subclass": module}
 
 
 class _EqualToStock(type):
@@ -93,8 +161,33 @@ class _EqualToStock(type):
 class _Builder(metaclass=_EqualToStock):
     """A class, because Megatron does not call a function that it finds in a spec."""
 
-    def __new__(cls, *, submodules: Any, **arguments: Any) -> Any:
-        return MegatronMoELayer(submodules=_without_legacy_experts(submodules), **arguments)
+    def __new__(
+        cls, config: TransformerConfig, *, submodules: Any, subclass: Any = None, **arguments: Any
+    ) -> Any:
+        submodules = _without_legacy_experts(submodules)
+        if config.fp8_param or config.fp4_param:
+            submodules = dataclasses.replace(submodules, experts=_unquantised(submodules.experts))
+        kind = MegatronMoELayer if subclass is None else _with_our_stages(subclass)
+        return kind(config, submodules=submodules, **arguments)
+
+
+@cache
+def _with_our_stages(subclass: type) -> type:
+    return type(subclass.__name__, (MegatronMoELayer, subclass), {})
+
+
+def _unquantised(experts_spec: Any) -> type:
+    """Builds the experts outside Transformer Engine's context for quantised parameters."""
+    from transformer_engine.pytorch import fp8_model_init
+
+    class Builder:
+        def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+            is_spec = isinstance(experts_spec, ModuleSpec)
+            build = partial(build_module, experts_spec) if is_spec else experts_spec
+            with fp8_model_init(enabled=False):
+                return build(*arguments, **keywords)
+
+    return Builder
 
 
 def _without_legacy_experts(submodules: Any) -> Any:
@@ -128,6 +221,13 @@ class _LayerByFrequency(TransformerLayer):  # type: ignore[misc]
                 raise ValueError(f"moe_layer's --spec cannot honour {name}; call use_moe_layer")
         if not config.num_moe_experts:
             raise ValueError("moe_layer's --spec needs num_moe_experts")
+        _refuse_overridden_flag()
+        if config.mtp_num_layers:
+            warnings.warn(
+                "--spec does not reach the layers of multi-token prediction, which stay stock; "
+                f"drop it, and start the script with {_LAUNCHER}",
+                stacklevel=1,
+            )
         groups = stock.get("pg_collection")
         stage = groups.pp.rank() if groups else None
         index = (
@@ -140,9 +240,22 @@ class _LayerByFrequency(TransformerLayer):  # type: ignore[misc]
             normalization=config.normalization,
             qk_l2_norm=config.qk_l2_norm,
         )
-        super().__init__(
-            config, _swapped(specs[index].submodules, options_of), layer_number, **stock
-        )
+        submodules = swapped(specs[index].submodules, options_of, [])
+        super().__init__(config, submodules, layer_number, **stock)
+
+
+def _refuse_overridden_flag() -> None:
+    """A user who falls back to float would otherwise go on in int8."""
+    arguments = settings.megatron_lm_arguments()
+    if getattr(arguments, "use_checkpoint_args", False):
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--spec", nargs="*")
+        typed = parser.parse_known_args()[0].spec
+        if typed and typed != list(arguments.spec):
+            raise ValueError(
+                f"--use-checkpoint-args has replaced --spec {' '.join(typed)} with the checkpoint's "
+                f"{' '.join(arguments.spec)}; drop --spec, and choose the precision with {_LAUNCHER}"
+            )
 
 
 layer_spec = use_moe_layer(ModuleSpec(_LayerByFrequency))

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import re
 from fnmatch import fnmatch
@@ -11,16 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from common import megatron_gpt
-from common.megatron_gpt import stock_spec
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, TransformerConfig, build_module
+from megatron.core.transformer import ModuleSpec, build_module
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import import_module
 from support import gpt
 from support.commands import ROOT
+from support.gpt import FIELDS
 from support.memory import Allocations
 from support.oracle import INT8_FULL_LIMIT, assert_same_bits, error
 from support.packings import Packings
@@ -31,7 +30,6 @@ from moe_layer.integrations.megatron import settings, use_moe_layer
 
 pytestmark = pytest.mark.megatron
 MOE_SPEC = get_moe_module_spec(use_te=False, num_experts=8, moe_grouped_gemm=False)
-FIELDS = {field.name for field in dataclasses.fields(TransformerConfig)}
 
 
 def moe_layer(config, **options):
@@ -217,7 +215,6 @@ def test_a_wrapped_expert_raises_on_all_ranks():
 def test_each_unsupported_setting_is_refused_by_name():
     layout = gpt.start()
     unsupported = dict.fromkeys(settings.REFUSED, 2) | {
-        "moe_latent_size": 16,
         "moe_use_legacy_grouped_gemm": True,
         "moe_mlp_glu_interleave_size": 32,
         "moe_apply_probs_on_input": True,
@@ -235,14 +232,15 @@ def test_each_unsupported_setting_is_refused_by_name():
 
 def test_bad_arguments_are_named():
     class Custom(MoELayer):
-        pass
+        def combine(self, output):
+            return 2 * super().combine(output)
 
     for name in ("precision", "strategy", "backend"):
         with pytest.raises(ValueError, match=f"{name} must be one of"):
             use_moe_layer(MOE_SPEC, **{name: "fast"})
-    with pytest.raises(TypeError, match="spec must be a block spec or a layer spec, got function"):
-        use_moe_layer(stock_spec)
-    with pytest.raises(ValueError, match="not Custom"):
+    with pytest.raises(TypeError, match=r"spec must be a block spec, .* got str"):
+        use_moe_layer("gpt")
+    with pytest.raises(ValueError, match="Custom does not inherit combine"):
         use_moe_layer(ModuleSpec(Custom))
 
 

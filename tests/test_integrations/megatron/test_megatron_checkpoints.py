@@ -3,11 +3,10 @@
 import pytest
 import torch
 from common.megatron_gpt import stock_spec
-from megatron.core import dist_checkpointing, parallel_state
 from support import gpt
 from support.ranks import on_ranks
 
-from moe_layer import add_lora, checkpoint, freeze, training
+from moe_layer import checkpoint, training
 from moe_layer.sharding.discovery import find_experts
 
 pytestmark = pytest.mark.megatron
@@ -15,26 +14,6 @@ LAYOUT = checkpoint.ExpertLayout(stacked=True, gate_up="concatenated", transpose
 BIAS = {"add_bias_linear": True}
 # The balance loss is a mean over each rank's tokens, which would differ between layouts.
 NO_BALANCE = {"moe_aux_loss_coeff": 0.0}
-
-
-def sharded_state(trainer, loading, with_optimizer=True):
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    state = {"model": trainer.gpt.sharded_state_dict(metadata=metadata)}
-    if with_optimizer:
-        state["optimizer"] = trainer.optimizer.sharded_state_dict(state, is_loading=loading)
-    return state
-
-
-def save(trainer, folder, **options):
-    dist_checkpointing.save(sharded_state(trainer, False, **options), str(folder))
-
-
-def load(trainer, folder, **options):
-    state = dist_checkpointing.load(sharded_state(trainer, True, **options), str(folder))
-    trainer.gpt.load_state_dict(state["model"])
-    trainer.optimizer.reload_model_params()
-    if "optimizer" in state:
-        trainer.optimizer.load_state_dict(state["optimizer"])
 
 
 @pytest.mark.parametrize(
@@ -48,12 +27,12 @@ def test_training_resumes_with_the_other_layer_at_another_size(
     first, second = (stock_spec, gpt.ours) if saver == "stock" else (gpt.ours, stock_spec)
     trainer = gpt.make_trainer(first, gpt.start(ep=saved_ep) | BIAS, lr=1e-2)
     gpt.train(trainer, range(2))
-    save(trainer, tmp_path)
+    gpt.save(trainer, tmp_path)
     unbroken = gpt.train(trainer, range(2, 5))
 
     trainer = gpt.make_trainer(second, gpt.start(ep=loaded_ep) | BIAS, weights_seed=2, lr=1e-2)
     gpt.train(trainer, [9])  # torch's AdamW has no state to load into before its first step
-    load(trainer, tmp_path)
+    gpt.load(trainer, tmp_path)
     gpt.assert_same_curves(gpt.train(trainer, range(2, 5)), unbroken)
 
 
@@ -67,11 +46,11 @@ def test_tensor_parallel_layouts_train_like_one_process(layout, tmp_path):
     where stock cannot run with biases."""
     settings = NO_BALANCE | (BIAS if layout.get("etp") == 1 else {})
     trainer = gpt.make_trainer(stock_spec, gpt.start(ep=2) | settings)
-    save(trainer, tmp_path, with_optimizer=False)
+    gpt.save(trainer, tmp_path, with_optimizer=False)
     wanted = gpt.train(trainer, replicas=1)
 
     trainer = gpt.make_trainer(gpt.ours, gpt.start(**layout) | settings, weights_seed=2)
-    load(trainer, tmp_path, with_optimizer=False)
+    gpt.load(trainer, tmp_path, with_optimizer=False)
     gpt.assert_same_curves(gpt.train(trainer), wanted)
 
 
@@ -134,8 +113,6 @@ def test_megatrons_experts_are_found_and_our_other_helpers_refuse_them():
         (training.clip_grad_norm_, 1.0),
         (training.prepare_for_ddp,),
         (training.prepare_for_fsdp,),
-        (freeze,),
-        (add_lora, 2),
     ]:
         with pytest.raises(ValueError, match=rf"{function.__name__} .*Megatron"):
             function(model, *arguments)

@@ -12,19 +12,15 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import build_module
 from support import gpt
+from support.gpt import DISTRIBUTED, OVERLAPS, SHARED, recompute
 from support.oracle import STRATEGIES, error
 from support.ranks import on_ranks
 
 from moe_layer.integrations import megatron as adapter
 
 pytestmark = pytest.mark.megatron
-SHARED = {"moe_shared_expert_intermediate_size": 40}
 BIAS = {"add_bias_linear": True}
 SIGMOID = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
-
-
-def recompute(*modules):
-    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
 
 
 def activation(function, gated):
@@ -100,8 +96,6 @@ LAYOUTS = {
     "expert and expert tensor": (4, {"tp": 2, "ep": 2}),
     "pipeline and expert": (4, {"pp": 2, "ep": 2}),
 }
-OVERLAPS = {"overlap_grad_reduce": True, "bucket_size": 3000}
-DISTRIBUTED = OVERLAPS | {"use_distributed_optimizer": True, "overlap_param_gather": True}
 
 
 @pytest.mark.parametrize("feature", FEATURES)
