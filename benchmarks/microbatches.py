@@ -96,9 +96,8 @@ def compare(link: network.Link, micro_batches: int, rounds: int) -> None:
     timed |= interleave(stock, 1, warm_up=False)  # long steps, nearly all wire
     print(f"slow link: {speeds[SLOW] / 1e6:.1f} MB/s")
     for name in CANDIDATES:
-        report(
-            name, timed[name, SLOW], timed[name if name == STOCK else BLOCKING, FREE], wire[name]
-        )
+        free = timed[STOCK if name == STOCK else BLOCKING, FREE]
+        report(name, timed[name, SLOW], free, wire[name])
 
 
 def report(name: str, slow: Tensor, free: Tensor, wire: float) -> None:

@@ -79,6 +79,10 @@ def ours(config, **options):
     return use_moe_layer(stock_spec(config), **{"precision": "float"} | options)
 
 
+def mostly_slow(cases, *quick):
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def recompute(*modules):
     return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
 
@@ -135,15 +139,12 @@ def load(trainer, folder, **options):
     state = dist_checkpointing.load(_sharded_state(trainer, True, **options), str(folder))
     trainer.gpt.load_state_dict(state["model"])
     trainer.optimizer.reload_model_params()
-    if "optimizer" in state:
+    if options.get("with_optimizer", True):
         trainer.optimizer.load_state_dict(state["optimizer"])
 
 
 def assert_same_curves(got, wanted):
-    assert got.flatten().tolist() == pytest.approx(wanted.flatten().tolist(), abs=1e-4), (
-        got,
-        wanted,
-    )
+    assert got.flatten().tolist() == pytest.approx(wanted.flatten().tolist(), abs=1e-4)
 
 
 def assert_trains_like_stock(settings, ddp=None, make_spec=ours, stock_settings=None, **options):

@@ -109,7 +109,7 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
 
     def preprocess(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
         """Under the overlap schedule the counts are exchanged here, where they need not queue
-        behind another micro-batch's dx. Its stages then get only edges, which it is free to free."""
+        behind another micro-batch's dx. Its stages then get only edges, which it may free."""
         tokens, routes = super().preprocess(*arguments, **keywords)
         if self._interleaving is None:
             return tokens, routes

@@ -89,7 +89,7 @@ _CURVES = {
 
 
 def refuse_unsupported(config: TransformerConfig, batch_invariant: bool, is_plain: bool) -> None:
-    """One error names every setting that cannot be honoured. A subclass of MoELayer is not plain."""
+    """One error names every setting that cannot be honoured. A subclass is not `is_plain`."""
     reasons = dict(_unsupported(config)) | dict(_unsupported_schedules(config, is_plain))
     if batch_invariant:
         reasons.pop("batch_invariant_mode", None)
@@ -145,7 +145,7 @@ def _unsupported_schedules(config: TransformerConfig, is_plain: bool) -> Iterato
         if overlaps and not shared_expert_covers_combine(config, is_plain):
             yield (
                 "moe_shared_expert_overlap",
-                "under CUDA graphs, it rules out a latent size, the overlap schedule and subclasses",
+                "with CUDA graphs it rules out a latent size, the overlap schedule and subclasses",
             )
     if config.delay_wgrad_compute and config.moe_latent_size and (MAJOR, MINOR) < (0, 17):
         yield (

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
@@ -82,7 +82,7 @@ def use_moe_layer(
     return result
 
 
-def _is_spec_function(spec: object) -> bool:
+def _is_spec_function(spec: object) -> TypeGuard[Callable[..., Any]]:
     """A partial may also be the builder of a module."""
     if isinstance(spec, partial):
         return not isinstance(spec.func, type) and "submodules" not in spec.keywords
@@ -259,8 +259,9 @@ def _refuse_overridden_flag() -> None:
         typed = parser.parse_known_args()[0].spec
         if typed and typed != list(arguments.spec):
             raise ValueError(
-                f"--use-checkpoint-args has replaced --spec {' '.join(typed)} with the checkpoint's "
-                f"{' '.join(arguments.spec)}; drop --spec, and choose the precision with {_LAUNCHER}"
+                f"--use-checkpoint-args has replaced --spec {' '.join(typed)} with the "
+                f"checkpoint's {' '.join(arguments.spec)}; drop --spec, and choose the precision "
+                f"with {_LAUNCHER}"
             )
 
 

@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 
 
 class _Unwritten(type):
-    """Any other name of the extension. It may be mentioned, as a class or an enum, but not called."""
+    """Any other name of the extension. It may stand as a class or an enum, but not be called."""
 
     def __getattr__(cls, name):
         if name.startswith("__"):
@@ -84,7 +84,7 @@ def _load_transformer_engine():
     import transformer_engine.common
 
     transformer_engine.common.load_framework_extension = lambda _: None
-    with mock.patch("torch.cuda.current_device", lambda: 0):
+    with mock.patch("torch.cuda.current_device", return_value=0):
         import transformer_engine.pytorch
 
     answers = {

@@ -125,6 +125,7 @@ def hybrid_model(config, spec, vocab_size, max_sequence_length, mtp_block_spec, 
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("transformer_engine")
 @on_ranks(2)
 def test_a_hybrid_stack_trains_like_stock_by_its_spec_and_by_the_launcher(tmp_path):

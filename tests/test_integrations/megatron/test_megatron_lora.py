@@ -36,7 +36,7 @@ def bridge_lora(**options):
 
 
 @pytest.mark.usefixtures("transformer_engine")
-@pytest.mark.parametrize("case", BRIDGE)
+@pytest.mark.parametrize("case", gpt.mostly_slow(BRIDGE, "shared by the local experts"))
 @on_ranks(2)
 def test_bridges_lora_trains_like_stock(case):
     settings, options = BRIDGE[case]
@@ -49,6 +49,7 @@ def test_bridges_lora_trains_like_stock(case):
     gpt.assert_trains_like_stock(gpt.start(ep=2) | settings, DISTRIBUTED, transform=adapt)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("transformer_engine")
 @on_ranks(2)
 def test_bridges_lora_can_be_disabled_and_runs_beside_frozen_int8_experts():

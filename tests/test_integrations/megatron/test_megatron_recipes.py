@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_layer.comm import pairwise
 from moe_layer.comm.transport import GroupTransport
+from moe_layer.engine import passes
 
 pytestmark = pytest.mark.megatron
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -54,7 +55,7 @@ if "overlap_dispatch_backward_with_experts_wgrad" in gpt.FIELDS:
 
 
 @pytest.mark.usefixtures("transformer_engine")
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", gpt.mostly_slow(RECIPES, "latent", "delayed wgrad"))
 @on_ranks(2)
 def test_each_recipe_trains_like_stock_in_transformer_engines_modules(recipe):
     def check_modules(model):
@@ -71,7 +72,7 @@ def test_each_recipe_trains_like_stock_in_transformer_engines_modules(recipe):
 
 
 @pytest.mark.usefixtures("transformer_engine")
-@pytest.mark.parametrize("saver", ["stock", slow("ours")])
+@pytest.mark.parametrize("saver", ["stock", "ours"])
 @pytest.mark.parametrize("form", ["dp_reshardable", slow("fully_reshardable")])
 @on_ranks(2)
 def test_the_distributed_optimizer_resumes_with_the_other_layer(saver, form, tmp_path):
@@ -99,7 +100,7 @@ def keep_experts_out_of_fp8(model):
 
 
 @pytest.mark.usefixtures("transformer_engine")
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
+@pytest.mark.parametrize("recipe", [slow("tensorwise"), "delayed"])
 @on_ranks(2)
 def test_fp8_in_the_dense_layers_trains_like_stock_with_float_experts(recipe):
     """Rounding to FP8 magnifies a difference in the last bit, so each step starts from stock's
@@ -188,6 +189,26 @@ def test_the_overlap_schedule_takes_any_strategy_and_dispatcher(choice):
     gpt.assert_trains_like_stock(settings, None, functools.partial(gpt.ours, **options), stock)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("transformer_engine")
+@on_ranks(4)
+def test_the_overlap_schedule_lends_experts_and_crosses_to_a_node_once():
+    def skew(model):
+        for layer in model.decoder.layers:
+            layer.pre_mlp_layernorm.bias.data.fill_(1)
+            layer.mlp.router.weight.data[:2] += 0.2
+
+    options = {"borrow_experts": 1, "ranks_per_node": 2, "workspace_bytes": 1 << 16}
+    spec, settings = functools.partial(gpt.ours, **options), start(ep=4) | DELAYED | FUSED
+    with (
+        mock.patch("moe_layer.engine.cost.loan_price", return_value=1),
+        mock.patch.object(passes, "start_returning", wraps=passes.start_returning) as returns,
+    ):
+        gpt.assert_trains_like_stock(settings, None, spec, transform=skew)
+    assert returns.called
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("transformer_engine")
 @on_ranks(2)
 def test_the_overlap_schedule_changes_no_bit_of_int8():
@@ -237,7 +258,7 @@ def test_each_transfer_has_another_micro_batchs_work_beside_it():
         *["wait for backward combine"] * waves,
         *["wait for forward dispatch", "start forward combine"] * waves,
     ]
-    assert sizes["forward dispatch"] == 32 + 3 * 8  # int8 values; a scale, the ids and the probs
+    assert sizes["forward dispatch"] == 32 + 4 + 8 + 8  # int8 values, a scale, ids and probs
 
 
 @on_ranks(2)
@@ -321,7 +342,7 @@ SCOPES = {
 
 
 @pytest.mark.usefixtures("transformer_engine")
-@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("scope", gpt.mostly_slow(SCOPES, "preprocess"))
 @on_ranks(2)
 def test_data_flows_through_scoped_graphs(scope):
     settings = start() | SCOPES[scope]
@@ -331,6 +352,7 @@ def test_data_flows_through_scoped_graphs(scope):
     assert [layer.replays for layer in trainer.gpt.decoder.layers] == [8, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("transformer_engine")
 @on_ranks(2)
 def test_data_flows_through_megatrons_own_partial_graphs():
