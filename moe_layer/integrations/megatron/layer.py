@@ -154,7 +154,7 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             dispatched = stages.join(dispatched, second)
         computed = stages.experts(dispatched, self._interleaving)
         if parameters.MegatronAccessor.of(self).under_fsdp:
-            computed = parameters.as_output_of_linears(self.experts, computed)
+            computed = parameters.as_output_of_modules(self.experts, computed)
         return (computed, second) if self._shared_covers_combine else computed, None
 
     def combine(self, computed: Any) -> Tensor:

@@ -30,9 +30,13 @@ def _linears(experts: nn.Module, projection: str) -> list[nn.Module]:
     return [slot.to_wrap if adapters.is_bridge_lora(slot) else slot for slot in slots]
 
 
-def _bypass(linear: nn.Module, edge: Tensor | None = None, *_: object) -> Tensor | None:
-    """Takes the place of a linear layer's forward. It is still called as a module, for its hooks:
-    in those, DDP and FSDP gather its parameters."""
+def _bypassed(experts: nn.Module) -> list[nn.Module]:
+    return [*(linear for name in _PROJECTIONS for linear in _linears(experts, name)), experts]
+
+
+def _bypass(module: nn.Module, edge: Tensor | None = None, *_: object) -> Tensor | None:
+    """Takes the place of a module's forward. It is still called as a module, for its hooks: in
+    those, DDP and FSDP gather its parameters."""
     return edge
 
 
@@ -43,9 +47,8 @@ def take_over(experts: nn.Module, sharded_unlike_dense: bool) -> None:
             "moe_layer needs SequentialMLP or TEGroupedMLP to hold the experts' weights, "
             f"but the spec has {type(experts).__name__}; see moe_grouped_gemm"
         )
-    for projection in _PROJECTIONS:
-        for linear in _linears(experts, projection):
-            linear.forward = MethodType(_bypass, linear)
+    for module in _bypassed(experts):
+        module.forward = MethodType(_bypass, module)
     for parameter in experts.parameters():
         # Transformer Engine's mark on a delayed gradient, for which it would run DDP's hook itself.
         vars(parameter).pop("skip_backward_post_hook", None)
@@ -55,11 +58,10 @@ def take_over(experts: nn.Module, sharded_unlike_dense: bool) -> None:
             adapters.mark_as_experts(parameter)
 
 
-def as_output_of_linears(experts: nn.Module, edge: Tensor) -> Tensor:
+def as_output_of_modules(experts: nn.Module, edge: Tensor) -> Tensor:
     """FSDP may gather a module's weights for backward in a hook on that module's output."""
-    for projection in _PROJECTIONS:
-        for linear in _linears(experts, projection):
-            edge = linear(edge)
+    for module in _bypassed(experts):
+        edge = module(edge)
     return edge
 
 
@@ -73,10 +75,10 @@ def _read(experts: nn.Module, projection: str, counts: object) -> tuple[WeightLi
             )
         linear(None, counts)
     weights, biases = (_parameters(experts, projection, kind) for kind in ("weight", "bias"))
-    if type(weights[0]) is not nn.Parameter:
+    if not weights or type(weights[0]) is not nn.Parameter:
         raise TypeError(
             "moe_layer needs the experts' weights whole and unquantised, but "
-            f"{projection} has a {type(weights[0]).__name__}"
+            f"{projection} has {f'a {type(weights[0]).__name__}' if weights else 'none'}"
         )
     return WeightList(tuple(weights)), torch.stack(biases) if biases else None
 
@@ -142,6 +144,13 @@ class MegatronAccessor(ExpertsAccessor):
     def weights(self, tokens_per_expert: object = None) -> ExpertWeights:
         """`tokens_per_expert` is for the hooks on the linear layers."""
         experts = self.module.experts
+        if any(kind.__name__ == "FsdpModule" for kind in type(experts).__mro__):
+            raise ValueError(
+                "moe_layer cannot honour megatron_fsdp_version=2, which holds the experts' weights "
+                "only inside their module's forward; use version 1"
+            )
+        if self.under_fsdp:
+            experts()
         bases, biases = zip(
             *(_read(experts, n, tokens_per_expert) for n in _PROJECTIONS), strict=True
         )

@@ -20,11 +20,17 @@ def announce() -> None:
         return
     names = defaultdict(list)
     for layer in unannounced:
-        kind = "MTP " if getattr(layer, "is_mtp_layer", False) else ""
-        names[layer._options.precision].append(f"{kind}{layer.layer_number}")
+        names[layer._options.precision].append(_name(layer))
     unannounced.clear()
     parts = (f"{', '.join(each)} in {precision}" for precision, each in names.items())
     _log.info("moe_layer runs the experts of layers %s", "; ".join(parts))
+
+
+def _name(layer: Any) -> str:
+    number, last = layer.layer_number, layer.config.num_layers
+    if getattr(layer, "is_mtp_layer", False):
+        return f"MTP {number}"
+    return f"MTP {number - last}" if number and number > last else str(number)  # 0.16 counts on
 
 
 class TokensPerExpert:

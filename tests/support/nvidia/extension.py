@@ -41,13 +41,18 @@ def get_cublasLt_version():
     return 130000
 
 
+def _before_rounding(x):
+    """For a test to replace."""
+    return x
+
+
 @torch.no_grad()
 def quantize(x, quantizer, out=None, noop=None):
     from transformer_engine.pytorch import Float8Quantizer, Float8Tensor, Float8TensorStorage
 
     if quantizer is None:
         return x
-    dtype = _TORCH_DTYPES[quantizer.dtype]
+    x, dtype = _before_rounding(x), _TORCH_DTYPES[quantizer.dtype]
     limit, amax = torch.finfo(dtype).max, x.abs().max().float() if x.numel() else torch.zeros(())
     if isinstance(quantizer, Float8Quantizer):  # delayed scaling
         quantizer.amax.clamp_(min=amax)

@@ -4,7 +4,6 @@ import sys
 from unittest import mock
 
 import torch
-from megatron.core.distributed.fsdp import mcore_fsdp_adapter
 from torch.distributed import DeviceMesh
 
 from . import FOLDER
@@ -28,10 +27,9 @@ class _TorchWithoutCuda:
 def enable():
     with mock.patch.object(sys, "path", [*sys.path, str(FOLDER)]):
         import einops
-    vars(mcore_fsdp_adapter).update(einops=einops, HAVE_EINOPS=True)
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core.distributed.fsdp") and "torch" in vars(module):
-            module.torch = _TorchWithoutCuda()
+            vars(module).update(torch=_TorchWithoutCuda(), einops=einops, HAVE_EINOPS=True)
     from_group = DeviceMesh.from_group
     DeviceMesh.from_group = lambda group, device_type, **options: from_group(
         group, "cpu", **options

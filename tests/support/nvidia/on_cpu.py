@@ -120,8 +120,9 @@ def _load_megatron():
     from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
     TESpecProvider.core_attention = lambda _: CausalAttention
-    for name in ("bridge", "bridge.utils", "bridge.training", "bridge.training.utils"):
-        _add_package(f"megatron.{name}")
+    models = ".models", ".models.common", ".models.conversion"
+    for name in ("", ".utils", ".training", ".training.utils", *models):
+        _add_package(f"megatron.bridge{name}")
 
 
 sys.path.append(str(FOLDER))

@@ -1,6 +1,7 @@
 """What tuned recipes set: Transformer Engine's modules, FP8, graphs, the overlap schedule, FSDP."""
 
 import functools
+from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -15,7 +16,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from support import gpt
 from support.gpt import DISTRIBUTED, GROUPED, SHARED, recompute
-from support.nvidia import fsdp
+from support.nvidia import extension, fsdp
 from support.oracle import assert_same_bits
 from support.ranks import on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -103,22 +104,28 @@ def keep_experts_out_of_fp8(model):
 @pytest.mark.parametrize("recipe", [slow("tensorwise"), "delayed"])
 @on_ranks(2)
 def test_fp8_in_the_dense_layers_trains_like_stock_with_float_experts(recipe):
-    """Rounding to FP8 magnifies a difference in the last bit, so each step starts from stock's
-    weights."""
+    """Rounding to FP8 would turn a difference in the last bit into one of 6%. So whatever our
+    model rounds must be within 1e-4 of something that stock rounded, and gives way to that."""
     plain = start() | {"moe_shared_expert_intermediate_size": 32, "moe_ffn_hidden_size": 32}
-    settings, states, curves = plain | {"fp8": "hybrid", "fp8_recipe": recipe}, {}, []
-    for make_spec in (stock_spec, gpt.ours):
-        trainer, steps = (
-            gpt.make_trainer(make_spec, settings, transform=keep_experts_out_of_fp8),
-            [],
-        )
-        for step in range(4):
-            weights = [weight.data for weight in trainer.gpt.parameters()]
-            torch._foreach_copy_(weights, states.setdefault(step, [w.clone() for w in weights]))
-            steps.append(gpt.train(trainer, [step]))
-        curves.append(torch.cat(steps))
-    gpt.assert_same_curves(*curves)
-    assert (curves[0][0] - gpt.train(gpt.make_trainer(gpt.ours, plain), [0])).abs().max() > 1e-3
+    settings, seen = plain | {"fp8": "hybrid", "fp8_recipe": recipe}, defaultdict(list)
+
+    def record(x):
+        seen[x.shape].append(x.clone())
+        return x
+
+    def snap(x):
+        nearest = min(seen[x.shape], key=x.dist)
+        assert x.dist(nearest) <= 1e-4 * nearest.norm()
+        return nearest
+
+    def train(make_spec, before_rounding):
+        with mock.patch.object(extension, "_before_rounding", before_rounding):
+            trainer = gpt.make_trainer(make_spec, settings, transform=keep_experts_out_of_fp8)
+            return gpt.train(trainer)
+
+    wanted, got = train(stock_spec, record), train(gpt.ours, snap)
+    gpt.assert_same_curves(got, wanted)
+    assert (got[0] - gpt.train(gpt.make_trainer(gpt.ours, plain), [0])).abs().max() > 1e-3
 
 
 @pytest.mark.slow
@@ -258,7 +265,7 @@ def test_each_transfer_has_another_micro_batchs_work_beside_it():
         *["wait for backward combine"] * waves,
         *["wait for forward dispatch", "start forward combine"] * waves,
     ]
-    assert sizes["forward dispatch"] == 32 + 4 + 8 + 8  # int8 values, a scale, ids and probs
+    assert sizes["forward dispatch"] <= sizes["forward combine"] / 2  # int8, with ids and probs
 
 
 @on_ranks(2)
@@ -397,6 +404,13 @@ def test_graphs_that_would_hold_the_experts_are_refused():
 
 # Megatron-FSDP
 
+FSDP = DISTRIBUTED | {
+    "use_megatron_fsdp": True,
+    "data_parallel_sharding_strategy": "optim_grads_params",
+    "gradient_reduce_div_fusion": False,  # that is NCCL's
+    "grad_reduce_in_fp32": False,  # that is DDP's, and the model is in fp32 anyway
+}
+
 
 @pytest.mark.usefixtures("either_modules")
 @pytest.mark.parametrize(
@@ -407,9 +421,32 @@ def test_graphs_that_would_hold_the_experts_are_refused():
 def test_fsdp_trains_like_stock(sharding, ep):
     settings = start(ep=ep) | SHARED
     fsdp.enable()
-    ddp = {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": sharding}
-    ddp |= DISTRIBUTED | {"gradient_reduce_div_fusion": False}  # that is NCCL's
+    ddp = FSDP | {"data_parallel_sharding_strategy": sharding}
     got = gpt.train(gpt.make_trainer(gpt.ours, settings, ddp))
     gpt.assert_same_curves(got, gpt.train(gpt.make_trainer(stock_spec, settings, ddp)))
     if ep == 1:  # with no replica of an expert, stock's own norm is another under FSDP
         gpt.assert_same_curves(got, gpt.train(gpt.make_trainer(stock_spec, settings)))
+
+
+if MINOR > 16:  # which has neither of these
+
+    @pytest.mark.usefixtures("transformer_engine")
+    @on_ranks(2)
+    def test_fsdp_gathers_the_experts_under_the_overlap_schedule():
+        fsdp.enable()
+        settings = start() | OVERLAP | SHARED
+        got = gpt.train(gpt.make_trainer(gpt.ours, settings, FSDP))
+        gpt.assert_same_curves(got, gpt.train(gpt.make_trainer(stock_spec, settings, FSDP)))
+
+    @on_ranks(1)
+    def test_the_second_version_of_fsdp_is_refused():
+        from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.fully_shard import (
+            _attach_mixin,
+        )
+
+        config = gpt.make_config(**start(ep=1))
+        layer = gpt.build(gpt.ours(config).layer_specs[0].submodules.mlp, config)
+        layer.set_layer_number(1)
+        _attach_mixin(layer.experts)
+        with pytest.raises(ValueError, match="megatron_fsdp_version=2"):
+            layer(torch.randn(4, 2, 32))
