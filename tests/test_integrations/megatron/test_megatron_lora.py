@@ -17,9 +17,10 @@ from moe_layer.sharding.discovery import ADAPTERS
 
 pytestmark = pytest.mark.megatron
 INT8 = functools.partial(gpt.ours, precision="int8")
+SEQUENTIAL = {"moe_grouped_gemm": False}
 BRIDGE = {
     "shared by the local experts": (GROUPED, {}),
-    "one for each expert": ({}, {}),
+    "one for each expert": (SEQUENTIAL, {}),
     "on one projection": (GROUPED, {"target_modules": ["linear_fc2", "linear_qkv"]}),
     "under the overlap schedule": (GROUPED | {"overlap_moe_expert_parallel_comm": True}, {}),
 }
@@ -75,7 +76,7 @@ def test_adapters_that_the_kernels_would_bypass_are_refused():
         ({"ep": 2}, DoRA(dim=4), r"wrapped or replaced \(DoRALinear\)"),
         ({"tp": 2}, bridge_lora(), "set expert_tensor_parallel_size to 1"),
     ]:
-        trainer = gpt.make_trainer(gpt.ours, gpt.start(**layout), transform=transform)
+        trainer = gpt.make_trainer(gpt.ours, gpt.start(**layout) | SEQUENTIAL, transform=transform)
         with pytest.raises((TypeError, ValueError), match=message):
             gpt.train(trainer, [0])
 
