@@ -64,7 +64,7 @@ def use_moe_layer(
         function: Any = partial(
             call_spec_function, spec, options._asdict() | {"precision": precision}
         )
-        function.__signature__ = inspect.signature(spec)  # type: ignore[arg-type]
+        function.__signature__ = inspect.signature(spec)
         return function
     if not (isinstance(spec, ModuleSpec | partial) or hasattr(spec, "layer_specs")):
         raise TypeError(
