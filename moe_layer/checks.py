@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .kernels import Backend, Precision
+from .kernels.backends import assert_on_device
 from .torch_support import is_tracing, refuse_transforms, why_unreadable
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -71,7 +72,7 @@ def row_counts(counts: list[int], rows: int) -> None:
 def row_counts_on_device(offsets: Tensor, rows: int) -> None:
     """`row_counts` of the counts' running sums, as an assertion that the host does not wait for."""
     message = f"tokens_per_expert must be counts that sum to at most the {rows} rows"
-    torch._assert_async((offsets.diff() >= 0).all() & (offsets[-1] <= rows), message)
+    assert_on_device((offsets.diff() >= 0).all() & (offsets[-1] <= rows), message)
 
 
 def divisible(num_experts: int, ranks: int) -> None:
@@ -144,7 +145,7 @@ def ids_in_range(name: str, ids: Tensor, limit: int | None, on_device: bool = Fa
     """In [0, limit), or -1. `on_device` makes it an assertion that the host does not wait for."""
     if on_device and limit is not None:
         message = f"{name} must be in [0, {limit}), or -1 for an unused slot"
-        torch._assert_async((ids.clamp(-1, limit - 1) == ids).all(), message)
+        assert_on_device((ids.clamp(-1, limit - 1) == ids).all(), message)
     elif ids.numel():
         low, high = map(int, torch.aminmax(ids))
         id_bounds(name, low, high, limit)

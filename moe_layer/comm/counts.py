@@ -151,7 +151,8 @@ class Counts:
     call: Call
     traffic: Traffic
     most_tokens: int
-    fewest_remote_routes: int  # no rank sends fewer to the others, or gets fewer from them
+    fewest_full_tokens: int  # of any rank; 0 if any slot of any rank does not travel
+    routes_per_pair: tuple[int, int]  # the fewest and the most that a rank has for one rank
     offered_by_all: bool
     fingerprints: list[int]  # of each rank's weights, or 0
     ranks_TK: Tensor  # of each slot's expert, or -1
@@ -270,12 +271,12 @@ def exchange_counts(
         max(sum(r.most_copies_to_one for r in ranks), *(r.copies for r in ranks)),
         sum(r.most_routes_to_one for r in ranks),
     )
-    fewest = [r.fewest_routes_to_one for r in ranks]
     return Counts(
         Call(transport, needs, number, tuple(r.routing_hash for r in ranks)),
         traffic,
         max(r.tokens for r in ranks),
-        min(sum(fewest) - max(fewest), *(r.routes - r.own_routes for r in ranks)),
+        min(r.tokens if r.routes == r.tokens * ids.shape[1] else 0 for r in ranks),
+        (min(r.fewest_routes_to_one for r in ranks), max(r.most_routes_to_one for r in ranks)),
         all(r.offer for r in ranks),
         [r.fingerprint for r in ranks],
         ranks_TK,

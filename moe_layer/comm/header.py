@@ -16,6 +16,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..kernels.backends import assert_on_device
 from ..torch_support import eager_only
 from .transport import GroupTransport, Handle, then
 
@@ -77,7 +78,7 @@ def exchange_status(
             headers = arrived.cpu()
             _raise_if_unlike(transport, headers[:, :_OPENING].tolist(), headers)
         else:
-            torch._assert_async(
+            assert_on_device(
                 (arrived[:, :_OPENING] == sent[:, :_OPENING]).all(),
                 f"{transport.name}: another rank has failed, or is not in {step}",
             )

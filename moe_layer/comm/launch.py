@@ -21,6 +21,7 @@ _LOCAL_RANK_VARIABLES = (
     *("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
     *("PALS_LOCAL_RANKID", "SLURM_LOCALID"),
 )
+_SECOND = timedelta(seconds=1)
 _votes = itertools.count()
 
 
@@ -53,6 +54,8 @@ def init(
     launch = _Launch(None, {}) if dist.is_initialized() else _detect_launch(timeout)
     chosen = _choose_device(device, launch.local_rank)
     if not dist.is_initialized():
+        if chosen.type == "npu":  # HCCL must give up before torch does, or it writes no log
+            os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(max(1, timeout * 0.9 // _SECOND)))
         backend = dist.get_default_backend_for_device(chosen)
         dist.init_process_group(backend, timeout=timeout, **launch.arguments)
 

@@ -81,6 +81,14 @@ def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernel
     return ReferenceKernels()
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """An assertion that the host does not wait for. On an accelerator a later call raises."""
+    if _BACKEND_OF_DEVICE.get(condition.device.type) == "ascend":
+        _accelerator("ascend").assert_on_device(condition, message)
+    else:
+        torch._assert_async(condition, message)
+
+
 def describe_backend(device: torch.device | str = "cpu") -> str:
     """The back end that "auto" picks on a device, with its instruction set: "cpu (avx2)"."""
     return select("auto", torch.device(device), torch.float32).description

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ from support.oracle import (
     share_of,
     small_config,
 )
-from support.ranks import on_ranks, world
+from support.ranks import on_ranks, whole, world
 from torch.utils.checkpoint import checkpoint
 
 import moe_layer
@@ -44,9 +45,9 @@ def step(problem, counts, frozen=(), **options):
         return target.run(own, frozen, group=world(), **options), calls
 
 
-def check(problem, counts, frozen=(), wanted=None, precision="float", **options):
+def check(problem, counts, frozen=(), precision="float", **options):
     got, calls = step(problem, counts, frozen, precision=precision, **options)
-    wanted = share_of(wanted or problem.wanted(), dist.get_rank(), counts)
+    wanted = share_of(problem.wanted(), dist.get_rank(), counts)
     assert_within(got, {n: t for n, t in wanted.items() if n not in frozen}, LIMITS[precision])
     return calls
 
@@ -208,6 +209,56 @@ def test_the_window_is_checked_before_the_first_call():
 
 @target.emulated_only()
 @on_ranks(2)
+def test_on_a3_our_communicator_has_a_size_of_its_own():
+    target.use_chip("A3")
+    os.environ |= {"HCCL_BUFFSIZE": "1", "MOE_LAYER_HCCL_BUFFSIZE": "5"}  # which holds 128 tokens
+    assert check(make(130), [129, 1], strategy="mc2")[DISPATCH] == 4
+    with pytest.raises(ValueError, match=r"MOE_LAYER_HCCL_BUFFSIZE must be at least 8 \(MB\)"):
+        step(Problem.make(16, 2 * HIDDEN, dtype=torch.bfloat16), [8, 8], strategy="mc2")
+
+
+@target.needs(npus=3)
+@on_ranks(3)
+def test_the_communicator_opens_whatever_other_groups_the_ranks_have():
+    """Rank 1 is in one group more than rank 2, and rank 0 opens none."""
+    rank, options = dist.get_rank(), {"timeout": timedelta(seconds=20)}
+    dist.new_group([1], **options)
+    pair = dist.new_group([1, 2], **options)
+    if rank:
+        problem = make(16)
+        with target.counting_calls() as calls:
+            own = problem.share(rank - 1, [8, 8])
+            got = target.run(own, group=pair, precision="float", strategy="mc2")
+        assert calls[DISPATCH] == 2
+        assert_within(got, share_of(problem.wanted(), rank - 1, [8, 8]), LIMITS["float"])
+    ones = torch.ones(1, device=target.device())
+    dist.all_reduce(ones, group=dist.new_group(**options))
+    assert ones.item() == 3
+
+
+@pytest.mark.slow
+@target.needs(["A2"], npus=16)
+@on_ranks(16)
+def test_across_a2_servers_the_algorithm_is_hierarchical():
+    target.use_chip("A2")
+    counts, messages, operators = [3, 5] * 8, listen(), runtime.torch_npu()
+    problem = Problem.make(sum(counts), 32, 8, experts=32, top_k=3, dtype=torch.bfloat16)
+    dispatch = operators.npu_moe_distribute_dispatch_v2
+    with mock.patch.object(operators, f"npu_{DISPATCH}", side_effect=dispatch) as spy:
+        got, _ = step(problem, counts, precision="float")
+    assert [call.kwargs["comm_alg"] for call in spy.call_args_list] == ["hierarchy"] * 2
+    assert_within(whole(got), problem.wanted(), LIMITS["float"])
+
+    problem.ids[9, 1] = -1
+    messages.clear()
+    got, calls = step(problem, counts, precision="float")
+    assert not calls[DISPATCH]
+    assert "no unused slot" in messages[0]
+    assert_within(whole(got), problem.wanted(), LIMITS["float"])
+
+
+@target.emulated_only()
+@on_ranks(2)
 def test_rows_in_another_order_are_noticed():
     from support.npu import collectives
 
@@ -249,12 +300,14 @@ def test_bad_input_on_one_rank_stops_both_before_any_dispatch():
     assert check(make(16), [8, 8], strategy="mc2")[DISPATCH] == 2
 
 
+@pytest.mark.slow
 @target.needs(["A3"], npus=8)
 @on_ranks(8)
 def test_fused_takes_the_vendors_pair_where_it_applies():
     target.use_chip("A3")
-    counts, messages = [200, 190, 210, 200, 180, 220, 200, 200], listen()
+    counts, messages = [1130, 1120, 1140, 1130, 1110, 1150, 1130, 1130], listen()
     problem = make(sum(counts), 8, experts=16, top_k=8, bias=True)
+    problem.ids = (torch.randperm(16)[:8] + torch.arange(sum(counts))[:, None]) % 16
     problem.ids[::50, 2] = -1
 
     def forward_calls():
@@ -270,13 +323,26 @@ def test_fused_takes_the_vendors_pair_where_it_applies():
     assert "down_bias" in messages[0]
 
     del problem.leaves["down_bias"]
-    wanted = [problem.wanted() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(wanted, device=torch.device("cpu"))
+    wanted, shares = [None], None
+    if dist.get_rank() == 0:
+        everything = problem.wanted()
+        shares = [
+            {n: t.float() for n, t in share_of(everything, r, counts).items()} for r in range(8)
+        ]
+    dist.scatter_object_list(wanted, shares)
     for frozen, recompute, returns in [((), False, 2), (("x", "down"), True, 1)]:
-        calls = check(problem, counts, frozen, wanted[0], strategy="fused", recompute=recompute)
+        options = {"precision": "float", "strategy": "fused", "recompute": recompute}
+        got, calls = step(problem, counts, frozen, **options)
+        assert_within(got, {n: t for n, t in wanted[0].items() if n not in frozen}, LIMITS["float"])
         assert (calls["alltoallv_gmm"], calls["gmm_alltoallv"]) == (2, returns)
         # Only the gradients of weights and bias, and a recomputed z, are left to multiply.
         assert calls["grouped_matmul"] == 3 - ("down" in frozen) + recompute
+
+    # Rank 0 now has too little for rank 7, though both send and receive far more than 2 MB.
+    problem.ids[:500].masked_fill_(problem.ids[:500] >= 14, -1)
+    messages.clear()
+    assert not forward_calls()["alltoallv_gmm"]
+    assert "2 MB" in messages[0]
 
     problem.ids[problem.ids >= 14] = -1  # so that the last rank receives nothing
     messages.clear()

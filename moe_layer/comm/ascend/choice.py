@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
-from ...kernels.ascend import runtime
+from ...kernels.ascend import assertions, runtime
 from ..counts import Counts
 from ..exchange import ExchangePlan, Shape
 from ..header import Settings
 from ..schedules import Strategy
 from ..transport import GroupTransport
 from . import communicator, limits
-from .distribute import Distribute, has_repeats
+from .distribute import Chunk, Distribute, has_repeats
 from .fused import Fused
 from .route_plan import RoutePlan
 
@@ -36,10 +36,16 @@ def offer_for(
     has_plain_weights: bool,
 ) -> "Offer | None":
     group, chip, opened = transport.group, runtime.chip(), communicator.existing()
+    assertions.raise_failures(wait=True)  # the count exchange is about to wait anyway
     if group is None or chip is None or strategy == "alltoall":
         return None
-    available = opened.buffer_bytes if opened else limits.buffer_bytes()
+    available = opened.window.bytes if opened else limits.buffer_bytes(chip)
     return Offer(transport, group, strategy, shape, chip, available, expert_ids, has_plain_weights)
+
+
+def _needs_no_mask(counts: Counts, chunk: int) -> bool:
+    """Whether all slots are used, and every rank has a token in the last chunk."""
+    return counts.fewest_full_tokens > max(0, counts.most_tokens - 1) // chunk * chunk
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,15 @@ class Offer:
 
     def prefers_overlap(self, counts: Counts) -> bool:
         """At a training size, `auto` never blocks on a transfer."""
-        is_large = counts.most_tokens > max(limits.MAX_CHUNK.values())
+        is_large = counts.most_tokens > limits.MOST_TOKENS
         return is_large and counts.traffic.remote_copies > 0
 
     @property
     def settings(self) -> Settings:
-        return {"chip": self.chip, limits.BUFFER_VARIABLE: self.buffer_bytes // limits.MB}
+        return {
+            "chip": self.chip,
+            limits.buffer_variable(self.chip): self.buffer_bytes // limits.MB,
+        }
 
     def offer(self) -> bool:
         """Whether this rank's own inputs allow the strategy's exchange."""
@@ -70,16 +79,15 @@ class Offer:
             return self.has_plain_weights
         return (
             limits.why_no_distribute(self.chip, self.shape) is None
+            and (self.strategy == "mc2" or len(self.expert_ids) <= limits.MOST_TOKENS)
             and communicator.can_serve(self.group)
             and not has_repeats(self.expert_ids)
         )
 
     def plan(self, counts: Counts, fits_workspace: bool) -> ExchangePlan | None:
         """None leaves the call to our own schedules."""
-        fused, opened = self.strategy == "fused", communicator.existing()
-        chunk = limits.largest_chunk(self.chip, self.shape, self.buffer_bytes)
-        chunk = opened.chunk if opened else chunk
-        obstacle = self._why_no_fused(counts) if fused else self._why_no_distribute(counts, chunk)
+        fused, window = self.strategy == "fused", self._window(counts)
+        obstacle = self._why_no_fused(counts) if fused else self._why_no_distribute(counts, window)
         if obstacle is None and self.strategy != "mc2" and not fits_workspace:
             obstacle = "they could outgrow workspace_bytes"
         if obstacle is not None:
@@ -87,13 +95,26 @@ class Offer:
             return None
         _log.debug("strategy %s: the vendor's operators", self.strategy)
 
-        ids, chunk = self.expert_ids, counts.most_tokens if fused else chunk
+        ids, chunk = self.expert_ids, counts.most_tokens if fused else window.chunk
         chunks = -(-counts.most_tokens // chunk)
         routes = RoutePlan.agree(self.transport, ids, self.shape.local_experts, chunk, chunks)
         if fused:
             return Fused(routes, communicator.name_of(self.group, ids.device))
-        opened = communicator.open_for(self.group, ids.device, chunk, self.buffer_bytes)
-        return Distribute.of(routes, opened, self.shape.dtype, ids)
+        opened = communicator.open_for(self.group, ids.device, window)
+        return Distribute(routes, opened, self.shape.dtype, Chunk.all_of(ids, window, chunks))
+
+    def _window(self, counts: Counts) -> limits.Window:
+        """That of the open communicator, or the one to open it with."""
+        if opened := communicator.existing():
+            return opened.window
+        chip, shape, available = self.chip, self.shape, self.buffer_bytes
+        if limits.allows_hierarchy(chip, shape):
+            window = limits.Window(
+                available, limits.largest_chunk(chip, shape, available, True), True
+            )
+            if _needs_no_mask(counts, window.chunk) and not limits.why_no_room(chip, shape, window):
+                return window
+        return limits.Window(available, limits.largest_chunk(chip, shape, available))
 
     def _why_no_fused(self, counts: Counts) -> str | None:
         if obstacle := limits.why_no_fused(self.chip, self.shape):
@@ -101,26 +122,30 @@ class Offer:
         if not counts.offered_by_all:
             return "npu_gmm_alltoallv takes no adapter, down_bias or packed weights"
         row_bytes = self.shape.hidden_size * self.shape.dtype.itemsize
-        if counts.fewest_remote_routes * row_bytes < limits.FUSED_MIN_BYTES:
-            return "npu_alltoallv_gmm needs every rank to send and receive at least 2 MB"
+        if any(n * row_bytes not in limits.FUSED_BYTES_PER_PAIR for n in counts.routes_per_pair):
+            return "npu_alltoallv_gmm needs 2 MB to 100 MB of rows for every pair of ranks"
         return None
 
-    def _why_no_distribute(self, counts: Counts, chunk: int) -> str | None:
+    def _why_no_distribute(self, counts: Counts, window: limits.Window) -> str | None:
         chip, shape = self.chip, self.shape
         if obstacle := limits.why_no_distribute(chip, shape):
             return obstacle
+        if self.strategy != "mc2" and counts.most_tokens > window.chunk:
+            return f"a rank has more than {window.chunk} tokens"
         if not counts.offered_by_all:
             return "a token names an expert twice, or the communicator is otherwise in use"
         if not counts.most_tokens:
             return "there are no tokens"
-        if obstacle := limits.why_no_room(chip, shape, chunk, self.buffer_bytes):
+        if window.hierarchical and not limits.allows_hierarchy(chip, shape):
+            return "the communicator is hierarchical, which allows at most 512 experts"
+        if window.hierarchical and not _needs_no_mask(counts, window.chunk):
+            return "the communicator is hierarchical, which allows no unused slot and no idle rank"
+        if obstacle := limits.why_no_room(chip, shape, window):
             if self.strategy == "mc2":
                 raise ValueError(f"{self.transport.name}: {obstacle}")
             return obstacle
         if self.strategy == "mc2":
             return None
-        if counts.most_tokens > chunk:
-            return f"a rank has more than {chunk} tokens"
         if chip != "950" and shape.local_experts > _AUTO_MAX_LOCAL_EXPERTS:
             return f"a rank has more than {_AUTO_MAX_LOCAL_EXPERTS} experts"
         if chip == "A2" and shape.ranks < _AUTO_MIN_A2_RANKS:

@@ -1,7 +1,7 @@
 """The communicator and stream of dispatch_v2 and combine_v2, which nothing else may use.
 
-The vendor allows a model one such communicator, and one batch size on it. So a process opens one,
-and the first layer to use it settles the size of a chunk.
+The vendor allows a model one such communicator, and one batch size and algorithm on it. So a
+process opens one, and the first call to use it settles those.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ...kernels.ascend.runtime import torch_npu
+from ...kernels.ascend.runtime import chip, torch_npu
 from ..transport import Handle
+from .limits import MB, Window
 
 T = TypeVar("T")
 
@@ -23,17 +24,17 @@ def _library(group: "dist.ProcessGroup", device: torch.device) -> Any:
 
 def name_of(group: "dist.ProcessGroup", device: torch.device) -> str:
     """How the operators know a group. The first call connects its ranks."""
-    return _library(group, device).get_hccl_comm_name(group.rank())
+    return _library(group, device).get_hccl_comm_name(dist.get_rank())
 
 
 @dataclass
 class Communicator:
-    world: "dist.ProcessGroup | None"  # that it was made from, and ends with
+    world: "dist.ProcessGroup | None"  # that it was made in, and ends with
     ranks: list[int]
+    library: Any  # which owns the connection
     name: str
     stream: Any
-    chunk: int  # tokens per rank and call
-    buffer_bytes: int
+    window: Window
     in_use: bool = False  # by a pass whose combines are not all waited for
     awaits_combine: bool = False
 
@@ -72,15 +73,22 @@ def can_serve(group: "dist.ProcessGroup") -> bool:
     return ranks == communicator.ranks and not communicator.in_use
 
 
-def open_for(
-    group: "dist.ProcessGroup", device: torch.device, chunk: int, buffer_bytes: int
-) -> Communicator:
-    """The ranks of `group` call this together; the rest of the world need not."""
+def open_for(group: "dist.ProcessGroup", device: torch.device, window: Window) -> Communicator:
+    """The ranks of `group` call this together; the rest of the world need not.
+
+    It is not made by `new_group`, which names a group by how many others its process has made.
+    Ranks that differ in that would wait for each other under different names, now or later.
+    """
     if communicator := existing():
         return communicator
-    ranks = dist.get_process_group_ranks(group)
-    timeout = getattr(getattr(_library(group, device), "options", None), "_timeout", None)
-    own = dist.new_group(ranks, timeout, dist.get_backend(group), use_local_synchronization=True)
-    name, stream = name_of(own, device), torch_npu().npu.Stream(device)
-    _opened[:] = [Communicator(dist.group.WORLD, ranks, name, stream, chunk, buffer_bytes)]
+    ranks, hccl = dist.get_process_group_ranks(group), torch_npu()._C._distributed_c10d
+    options = hccl.ProcessGroupHCCL.Options()
+    options.global_ranks_in_group, options.group_id = ranks, f"{group.group_name}_moe_layer"
+    options._timeout = _library(group, device).options._timeout
+    if chip() == "A3":
+        options.hccl_config = {"hccl_buffer_size": window.bytes // MB}
+    store = dist.PrefixStore("moe_layer/dispatch", group.get_group_store())
+    library = hccl.ProcessGroupHCCL(store, group.rank(), len(ranks), options)
+    name, stream = library.get_hccl_comm_name(dist.get_rank()), torch_npu().npu.Stream(device)
+    _opened[:] = [Communicator(dist.group.WORLD, ranks, library, name, stream, window)]
     return _opened[0]

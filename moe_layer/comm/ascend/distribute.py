@@ -6,7 +6,7 @@ followed by its combine before the next begins: the vendor documents no other or
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ...kernels.ascend.runtime import chip, torch_npu
 from ..exchange import Outgoing, Sums
-from ..transport import Handle
+from ..transport import GroupTransport, Handle, then
 from .communicator import Communicator
+from .limits import Window
 from .route_exchange import RouteExchange
 from .route_plan import RoutePlan
 
@@ -32,10 +33,103 @@ def _filled(ids_TK: Tensor) -> Tensor:
     """Even masked slots must hold distinct, valid ids. A token's nth unused slot gets the nth id
     below K that the token does not name."""
     candidates = torch.arange(ids_TK.shape[1], device=ids_TK.device)
-    free_so_far = (ids_TK[:, :, None] != candidates).all(1).cumsum(1)
+    free_so_far = (ids_TK[:, :, None] != candidates).all(1).cumsum(1, dtype=torch.int32)
     unused = ids_TK < 0
-    nth_free = (free_so_far[:, None] < unused.cumsum(1)[:, :, None]).sum(2)
-    return nth_free.where(unused, ids_TK).int()
+    nth_unused = unused.cumsum(1, dtype=torch.int32)
+    nth_free = (free_so_far[:, None] < nth_unused[:, :, None]).sum(2, dtype=torch.int32)
+    return nth_free.where(unused, ids_TK)
+
+
+class Chunk(NamedTuple):
+    """A run of a rank's tokens that the operators take in one call."""
+
+    ids: Tensor  # [tokens, K] int32
+    used: Tensor | None  # likewise; None under the hierarchical algorithm, where all are
+
+    @staticmethod
+    def all_of(expert_ids: Tensor, window: Window, count: int) -> list["Chunk"]:
+        """A mask needs equal batches, so with one the last chunks are padded."""
+        ids = expert_ids.int().contiguous()
+        if window.hierarchical:
+            return [Chunk(each, None) for each in ids.split(window.chunk)]
+        ids = F.pad(ids, (0, 0, 0, count * window.chunk - len(ids)), value=-1)
+        return list(map(Chunk, _filled(ids).split(window.chunk), (ids >= 0).split(window.chunk)))
+
+    def padded(self, rows: Tensor) -> Tensor:
+        missing = len(self.ids) - len(rows)
+        return (F.pad(rows, (0, 0, 0, missing)) if missing else rows).contiguous()
+
+
+class RoundTrip:
+    """The dispatch of one chunk, which making this starts, and its combine."""
+
+    def __init__(
+        self,
+        communicator: Communicator,
+        transport: GroupTransport,
+        num_experts: int,
+        chunk: Chunk,
+        values_TH: Tensor,
+        dtype: torch.dtype,
+    ) -> None:
+        if communicator.awaits_combine:
+            raise RuntimeError(
+                f"{transport.name}: an earlier dispatch_v2 was never combined, "
+                "because its pass failed; this pass cannot use their communicator"
+            )
+        communicator.awaits_combine = True
+        self._communicator, self._chunk, self._dtype = communicator, chunk, dtype
+        self._tokens, self._ones = len(values_TH), torch.ones_like(chunk.ids, dtype=torch.float32)
+        algorithm = "hierarchy" if communicator.window.hierarchical else "fullmesh"
+        self._arguments: dict[str, Any] = {
+            "expert_ids": chunk.ids,
+            "x_active_mask": chunk.used,
+            "group_ep": communicator.name,
+            "ep_world_size": transport.size,
+            "ep_rank_id": transport.rank,
+            "moe_expert_num": num_experts,
+            "global_bs": transport.size * communicator.window.chunk,
+            "comm_alg": algorithm if chip() == "A2" else "",
+        }
+        # Dispatch takes no int8, but sends it. Our values are exact in 16 bits and reach +-127, so
+        # it quantises them to themselves. Their true scales go with the routes' numbers.
+        x = chunk.padded(values_TH.to(dtype))
+        arguments = self._arguments | {
+            "quant_mode": _PER_TOKEN_INT8 if values_TH.dtype == torch.int8 else 0,
+            "expert_scales": self._ones if chip() == "A2" else None,
+        }
+        self._arriving: Handle[Any] | None = communicator.launch(
+            lambda: torch_npu().npu_moe_distribute_dispatch_v2(x, **arguments)
+        )
+
+    def wait_dispatch(self, height: int) -> Tensor:
+        """Gives the rows that came, once. The host knows that there are `height`."""
+        assert self._arriving is not None
+        (rows, _, assist, _, counts, _, scales), self._arriving = self._arriving.wait(), None
+        self._capacity = rows.shape
+        self._arguments |= {
+            "assist_info_for_combine": assist,
+            "ep_send_counts": counts,
+            "expand_scales": scales if chip() == "A2" else None,
+        }
+        # The buffer is sized for the worst case, and must not be kept for backward.
+        return rows[:height].clone()
+
+    def start_combine(self, rows: Tensor | None) -> Handle[Tensor]:
+        """Waiting gives each token's sum. Without `rows` it only closes the round trip."""
+        buffer = self._ones.new_empty(self._capacity, dtype=self._dtype)
+        if rows is not None:
+            buffer[: len(rows)] = rows
+        self._communicator.awaits_combine = False
+        arguments = self._arguments | {"expert_scales": self._ones}
+        returning = self._communicator.launch(
+            lambda: torch_npu().npu_moe_distribute_combine_v2(buffer, **arguments)
+        )
+        tokens, used = self._tokens, self._chunk.used
+        if used is None:
+            return returning
+        # Nothing is promised for a token without routes.
+        return then(returning, lambda y: y[:tokens].where(used[:tokens].any(1, keepdim=True), 0))
 
 
 @dataclass(frozen=True)
@@ -47,17 +141,7 @@ class Distribute:
     plan: RoutePlan
     communicator: Communicator
     dtype: torch.dtype
-    ids: Tensor  # [chunks, chunk, K]
-    used: Tensor  # likewise
-
-    @staticmethod
-    def of(
-        plan: RoutePlan, communicator: Communicator, dtype: torch.dtype, expert_ids: Tensor
-    ) -> "Distribute":
-        shape = len(plan.offsets), communicator.chunk, expert_ids.shape[1]
-        ids = F.pad(expert_ids, (0, 0, 0, shape[0] * shape[1] - len(expert_ids)), value=-1)
-        ids = ids.contiguous()
-        return Distribute(plan, communicator, dtype, _filled(ids).view(shape), ids.view(shape) >= 0)
+    chunks: list[Chunk]
 
     def open(self, direction: str, outgoing: Outgoing | None, sums: Sums) -> RouteExchange:
         return _Exchange(self, direction, outgoing, sums)
@@ -71,72 +155,28 @@ class _Exchange(RouteExchange):
         self._exchange = exchange
 
     def _span(self, wave: int) -> slice:
-        chunk = self._exchange.communicator.chunk
+        chunk = self._exchange.communicator.window.chunk
         return slice(wave * chunk, (wave + 1) * chunk)
-
-    def _common(self, wave: int) -> dict[str, Any]:
-        """The arguments that a dispatch and its combine share."""
-        exchange, transport = self._exchange, self._plan.transport
-        ids = exchange.ids[wave]
-        return {
-            "expert_ids": ids,
-            "expert_scales": torch.ones_like(ids, dtype=torch.float32),
-            "x_active_mask": exchange.used[wave],
-            "group_ep": exchange.communicator.name,
-            "ep_world_size": transport.size,
-            "ep_rank_id": transport.rank,
-            "moe_expert_num": transport.size * self._plan.sent.shape[2],
-            "global_bs": transport.size * len(ids),
-            "comm_alg": "fullmesh" if chip() == "A2" else "",
-        }
 
     def start_dispatch(self, wave: int) -> None:
         if wave >= self.waves:
             return
-        communicator = self._exchange.communicator
-        if communicator.awaits_combine:
-            raise RuntimeError(
-                f"{self._plan.transport.name}: an earlier dispatch_v2 was never combined, "
-                "because its pass failed; this pass cannot use their communicator"
-            )
-        communicator.in_use = communicator.awaits_combine = True
-        # Dispatch takes no int8, but sends it. Our values are exact in 16 bits and reach +-127, so
-        # it quantises them to themselves. Their true scales go with the routes' numbers.
-        x = self._values[self._span(wave)].to(self._exchange.dtype)
-        x = F.pad(x, (0, 0, 0, communicator.chunk - len(x))).contiguous()
-        common, mode = self._common(wave), _PER_TOKEN_INT8 if self._int8 else 0
-        self._arguments = common
-        self._arriving = communicator.launch(
-            lambda: torch_npu().npu_moe_distribute_dispatch_v2(x, quant_mode=mode, **common)
+        exchange, transport = self._exchange, self._plan.transport
+        experts, values = transport.size * self._plan.sent.shape[2], self._values[self._span(wave)]
+        self._trip = RoundTrip(
+            exchange.communicator, transport, experts, exchange.chunks[wave], values, exchange.dtype
         )
+        exchange.communicator.in_use = True
 
     def _delivered(self, wave: int) -> Tensor:
-        rows, _, assist, _, counts, _, scales = self._arriving.wait()
-        del self._arriving
-        self._capacity = rows.shape
-        self._arguments = self._arguments | {
-            "assist_info_for_combine": assist,
-            "ep_send_counts": counts,
-            "expand_scales": scales if chip() == "A2" else None,
-        }
-        # The buffer is sized for the worst case, and must not be kept for backward.
-        return rows[: self._plan.heights[wave]].clone()
+        return self._trip.wait_dispatch(self._plan.heights[wave])
 
     def _send_back(self, wave: int, rows: Tensor | None) -> Handle[Tensor]:
-        communicator, arguments = self._exchange.communicator, self._arguments
-        buffer = self._values.new_empty(self._capacity, dtype=self._exchange.dtype)
-        buffer[: self._plan.heights[wave]] = 0 if rows is None else rows
-        communicator.awaits_combine = False
-        return communicator.launch(
-            lambda: torch_npu().npu_moe_distribute_combine_v2(buffer, **arguments)
-        )
+        return self._trip.start_combine(rows)
 
     def wait_combine(self, leave: int = 0) -> None:
         super().wait_combine(leave)
         self._exchange.communicator.in_use = leave > 0
 
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None:
-        sums = row_sums[self._span(wave)]
-        # Nothing is promised for a token without routes.
-        routed = self._exchange.used[wave, : len(sums)].any(1, keepdim=True)
-        sums += returned[: len(sums)].where(routed, 0)
+        row_sums[self._span(wave)].add_(returned)

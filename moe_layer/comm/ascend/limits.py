@@ -11,12 +11,20 @@ from ...kernels.ascend.grouped import MAX_WIDTH
 from ...kernels.ascend.runtime import Chip
 from ..exchange import Shape
 
-BUFFER_VARIABLE = "HCCL_BUFFSIZE"
 MB = 1 << 20
-MAX_CHUNK: dict[Chip, int] = {"A2": 256, "A3": 512, "950": 512}
-MIN_CHUNK = 16
-FUSED_MIN_BYTES = 2 * MB
+MOST_TOKENS = 512  # per rank and call, on any chip
+FUSED_BYTES_PER_PAIR = range(2 * MB, 100 * MB + 1)
+_SHARED_BUFFER_VARIABLE, _OWN_BUFFER_VARIABLE = "HCCL_BUFFSIZE", "MOE_LAYER_HCCL_BUFFSIZE"
 _DEFAULT_BUFFER_MB = 200
+_MIN_CHUNK = 16
+
+
+class Window(NamedTuple):
+    """How dispatch_v2 and combine_v2 use their communicator."""
+
+    bytes: int
+    chunk: int  # the most tokens per rank and call
+    hierarchical: bool = False
 
 
 class _Limit(NamedTuple):
@@ -74,21 +82,36 @@ def why_no_fused(chip: Chip, shape: Shape) -> str | None:
     return _first_broken("npu_alltoallv_gmm", chip, limits)
 
 
-def buffer_bytes() -> int:
-    """The window that HCCL gives each communicator."""
-    text = os.environ.get(BUFFER_VARIABLE, str(_DEFAULT_BUFFER_MB))
+def allows_hierarchy(chip: Chip, shape: Shape) -> bool:
+    """The vendor advises it on A2, across servers. It takes no mask."""
+    return chip == "A2" and shape.ranks in (16, 32, 64) and shape.ranks * shape.local_experts <= 512
+
+
+def buffer_bytes(chip: Chip) -> int:
+    """The size of our communicator's window. Only on A3 can it differ from all the others'."""
+    has_own = chip == "A3" and _OWN_BUFFER_VARIABLE in os.environ
+    name = _OWN_BUFFER_VARIABLE if has_own else _SHARED_BUFFER_VARIABLE
+    text = os.environ.get(name, str(_DEFAULT_BUFFER_MB))
     if not (text.isascii() and text.isdigit() and int(text) > 0):
-        raise ValueError(f"{BUFFER_VARIABLE} must be a whole number of MB above 0, got {text!r}")
+        raise ValueError(f"{name} must be a whole number of MB above 0, got {text!r}")
     return int(text) * MB
+
+
+def buffer_variable(chip: Chip) -> str:
+    """The one that a user should set."""
+    return _OWN_BUFFER_VARIABLE if chip == "A3" else _SHARED_BUFFER_VARIABLE
 
 
 def _rounded_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def window_bytes(chip: Chip, shape: Shape, chunk: int) -> int:
+def window_bytes(chip: Chip, shape: Shape, chunk: int, hierarchical: bool = False) -> int:
     """What dispatch_v2 and combine_v2 need of that window for `chunk` tokens per rank."""
     row, senders = 2 * shape.hidden_size, chunk * shape.ranks
+    if hierarchical:
+        block = _rounded_up(chunk * (row + 16 * _rounded_up(shape.top_k, 8)), 512)
+        return (shape.ranks * shape.local_experts + shape.ranks // 4) * block + 8 * MB
     if chip == "A2":
         return 2 * senders * min(shape.local_experts, shape.top_k) * row + 4 * MB
     inbound = shape.local_experts * senders * _rounded_up(_rounded_up(row, 32) + 64, 512)
@@ -96,20 +119,20 @@ def window_bytes(chip: Chip, shape: Shape, chunk: int) -> int:
     return 2 * (inbound + (shape.top_k + 1) * chunk * _rounded_up(row, 512))
 
 
-def largest_chunk(chip: Chip, shape: Shape, available: int) -> int:
+def largest_chunk(chip: Chip, shape: Shape, available: int, hierarchical: bool = False) -> int:
     """The largest power of two that fits the chip and the window, or else the smallest chunk."""
-    chunk = MAX_CHUNK[chip]
-    while chunk > MIN_CHUNK and window_bytes(chip, shape, chunk) > available:
+    chunk = MOST_TOKENS // 2 if chip == "A2" and not hierarchical else MOST_TOKENS
+    while chunk > _MIN_CHUNK and window_bytes(chip, shape, chunk, hierarchical) > available:
         chunk //= 2
     return chunk
 
 
-def why_no_room(chip: Chip, shape: Shape, chunk: int, available: int) -> str | None:
-    needed = window_bytes(chip, shape, chunk)
-    if needed <= available:
+def why_no_room(chip: Chip, shape: Shape, window: Window) -> str | None:
+    needed = window_bytes(chip, shape, window.chunk, window.hierarchical)
+    if needed <= window.bytes:
         return None
     return (
-        f"{BUFFER_VARIABLE} must be at least {-(-needed // MB)} (MB) for "
-        f"npu_moe_distribute_dispatch_v2 to take {chunk} tokens per rank at hidden_size "
-        f"{shape.hidden_size} on {chip}, got {available // MB}"
+        f"{buffer_variable(chip)} must be at least {-(-needed // MB)} (MB) for "
+        f"npu_moe_distribute_dispatch_v2 to take {window.chunk} tokens per rank at hidden_size "
+        f"{shape.hidden_size} on {chip}, got {window.bytes // MB}"
     )

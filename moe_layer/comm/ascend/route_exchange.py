@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import Int8Rows, Kernels, TokenSums, Weights
+from ...kernels.ascend import assert_on_device
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...torch_support import span
 from ..exchange import Arrival, Outgoing, Sums, Total
@@ -80,7 +81,7 @@ class RouteExchange(ABC):
             [int(self._weighted), self._weighted + self._int8], dim=1
         )
         agree = marks == _marks(rows)
-        torch._assert_async(
+        assert_on_device(
             (agree | ~(scales > _LEAST_SCALE) if self._int8 else agree).all(),
             f"{self._plan.transport.name}: torch_npu delivered rows in an unexpected order; "
             'use strategy="alltoall"',

@@ -1,6 +1,7 @@
 """The operators that span ranks, over gloo."""
 
 import os
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -23,23 +24,49 @@ class _Window:
 
 
 _windows = {}
+_libraries = {}  # by the name that the operators know them by
+_buffer_mb = {}  # of those that have a size of their own
+
+
+class ProcessGroupHCCL(dist.ProcessGroupGloo):
+    """A communicator that torch.distributed knows nothing of."""
+
+    class Options:
+        __slots__ = "_timeout", "global_ranks_in_group", "group_id", "hccl_config"
+
+    def __init__(self, store, rank, size, options):
+        require(len(options.global_ranks_in_group) == size, "its ranks: none would mean the world")
+        super().__init__(store, rank, size, options._timeout)
+        self.ranks, self.hccl_name = options.global_ranks_in_group, f"hccl/{options.group_id}"
+        config = getattr(options, "hccl_config", {})
+        if "hccl_buffer_size" in config:
+            require(state["chip"] == "A3", "hccl_buffer_size on A3 only")
+            _buffer_mb[self.hccl_name] = config["hccl_buffer_size"]
 
 
 def get_hccl_comm_name(library, rank):
+    require(rank == dist.get_rank(), "the global rank")
     groups = dist.distributed_c10d._world.pg_names
-    (name,) = (n for g, n in groups.items() if g._get_backend(torch.device("cpu")) is library)
-    return f"hccl/{name}"
+    names = (
+        f"hccl/{n}" for g, n in groups.items() if g._get_backend(torch.device("cpu")) is library
+    )
+    name = library.hccl_name if isinstance(library, ProcessGroupHCCL) else next(names)
+    _libraries[name] = (
+        weakref.ref(library) if isinstance(library, ProcessGroupHCCL) else lambda: library
+    )
+    return name
 
 
 def _group(name, size):
-    group = dist.distributed_c10d._resolve_process_group(name.removeprefix("hccl/"))
+    group = _libraries[name]()
+    require(group is not None, "a communicator that is still held")
     require(group.size() == size, "ep_world_size is the group's")
     return group
 
 
 def _all_to_all(rows, sent, received, group):
     arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
+    group.alltoall_base(arrived, rows.contiguous(), received, sent, dist.AllToAllOptions()).wait()
     return arrived
 
 
@@ -57,17 +84,25 @@ def _up(count, step):
     return (count + step - 1) // step * step
 
 
-def _check_distribute(rows, ids, ranks, experts, mask, global_bs, comm_alg):
+def _check_distribute(rows, ids, name, ranks, experts, mask, global_bs, comm_alg):
+    """Returns the largest batch that any rank may have."""
     (batch, top_k), hidden, chip = ids.shape, rows.shape[1], state["chip"]
     require(rows.dtype in HALVES and rows.is_contiguous(), "contiguous 16-bit rows")
     require(ids.dtype == torch.int32 and ids.is_contiguous(), "contiguous int32 ids")
-    require(0 <= ids.min() <= ids.max() < experts, "ids in range")
+    require(batch and 0 <= ids.min() <= ids.max() < experts, "some tokens, with ids in range")
     require(ids.sort(1).values.diff(dim=1).all(), "no id twice in a token")
-    require(mask.dtype == torch.bool and mask.shape == ids.shape, "a flag for each route")
     require(top_k <= 16 and experts <= 1024 and experts % ranks == 0, "top_k and experts")
-    require(global_bs in (0, batch * ranks), "a mask needs equal batches")
-    local = experts // ranks
-    if chip == "A2":
+    require(global_bs % ranks == 0 and global_bs >= batch * ranks, "global_bs")
+    if mask is not None:
+        require(mask.dtype == torch.bool and mask.shape == ids.shape, "a flag for each route")
+        require(global_bs == batch * ranks, "a mask needs equal batches")
+    local, batch = experts // ranks, global_bs // ranks
+    if chip == "A2" and comm_alg == "hierarchy":
+        require(mask is None and batch <= 512 and experts <= 512, "no mask, and 512 of each")
+        require(ranks in (16, 32, 64) and hidden <= 10240 and hidden % 32 == 0, "sizes")
+        window = (experts + ranks // 4) * _up(batch * (2 * hidden + 16 * _up(top_k, 8)), 512)
+        window += 8 * MB
+    elif chip == "A2":
         require(comm_alg == "fullmesh" and 0 < batch <= 256, "fullmesh, of at most 256 tokens")
         require(hidden <= 7168 and hidden % 32 == 0, "hidden size")
         require(2 <= ranks <= 8 or ranks in (16, 32, 64, 128, 256), "group size")
@@ -78,7 +113,9 @@ def _check_distribute(rows, ids, ranks, experts, mask, global_bs, comm_alg):
         require(2 <= ranks <= (768 if chip == "A3" else 1024), "group size")
         window = 2 * local * batch * ranks * _up(_up(2 * hidden, 32) + 64, 512)
         window += 2 * (top_k + 1) * batch * _up(2 * hidden, 512)
-    require(window <= int(os.environ.get("HCCL_BUFFSIZE", 200)) * MB, "HCCL_BUFFSIZE")
+    available = _buffer_mb.get(name, int(os.environ.get("HCCL_BUFFSIZE", 200)))
+    require(window <= available * MB, "HCCL_BUFFSIZE")
+    return batch
 
 
 def _window_of(name, group, *constants):
@@ -92,26 +129,32 @@ def _window_of(name, group, *constants):
     return window
 
 
+def _active(ids, mask):
+    return torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
+
+
 def npu_moe_distribute_dispatch_v2(
-    x, ids, name, ranks, rank, experts, *, x_active_mask, expert_scales, global_bs=0, quant_mode=0,
-    comm_alg="",
+    x, ids, name, ranks, rank, experts, *, x_active_mask=None, expert_scales=None, global_bs=0,
+    quant_mode=0, comm_alg="",
 ):  # fmt: skip
-    _check_distribute(x, ids, ranks, experts, x_active_mask, global_bs, comm_alg)
+    most = _check_distribute(x, ids, name, ranks, experts, x_active_mask, global_bs, comm_alg)
     group, (batch, top_k), local = _group(name, ranks), ids.shape, experts // ranks
     require(rank == group.rank() and len(x) == batch and quant_mode in (0, 2), "arguments")
-    window = _window_of(name, group, batch, comm_alg)
+    require((expert_scales is not None) == (state["chip"] == "A2"), "expert_scales on A2 only")
+    window = _window_of(name, group, most, comm_alg)
     require(window.dispatched is None, "a combine between two dispatches")
 
-    slots = x_active_mask.flatten().nonzero()[:, 0]
+    active = _active(ids, x_active_mask)
+    slots = active.flatten().nonzero()[:, 0]
     slots = slots[ids.flatten()[slots].argsort(stable=True)]
     sent = ids.flatten()[slots].bincount(minlength=experts).view(ranks, local)
     table = _swap(torch.cat([sent, torch.full((ranks, 1), batch)], dim=1), group)
     received = table[:, :-1]
-    require((table[:, -1] == batch).all(), "a mask needs equal batches")
+    require(x_active_mask is None or (table[:, -1] == batch).all(), "a mask needs equal batches")
     counts, order = (sent.sum(1).tolist(), received.sum(1).tolist()), _by_expert(received)
     arrived = _all_to_all(x[slots // top_k], *counts, group)[order]
 
-    capacity = batch * ranks * min(local, top_k)
+    capacity = global_bs * min(local, top_k)
     rows = unwritten([capacity, x.shape[1]], torch.int8 if quant_mode else x.dtype)
     scales = unwritten([capacity], torch.float32)
     if quant_mode:
@@ -120,32 +163,35 @@ def npu_moe_distribute_dispatch_v2(
         rows[: len(order)] = arrived
     # Opaque to the caller, so any values do that combine can recognise.
     assist = torch.full([max(batch * top_k, 128 * capacity)], window.collectives, dtype=torch.int32)
-    extra = 0 if state["chip"] == "950" else 2 * batch * ranks * top_k * (ranks // 8)
+    extra = 0 if expert_scales is None else 2 * global_bs * top_k * (ranks // 8)
     ends = torch.cat([received.T.flatten().cumsum(0), torch.zeros(extra)]).int()
-    window.dispatched = ids, x_active_mask, assist, ends, slots, counts, order
+    window.dispatched = ids, active, assist, ends, slots, counts, order, expert_scales
     window.collectives = group._get_sequence_number_for_group()
-    results = rows, scales, assist, received.sum(0), ends, ends[:0], scales * torch.nan
+    expand_scales = unwritten([0 if expert_scales is None else capacity], torch.float32)
+    results = rows, scales, assist, received.sum(0), ends, ends[:0], expand_scales
     return tuple(streams.current_stream().produce(results))
 
 
 def npu_moe_distribute_combine_v2(
-    rows, ids, assist, ends, expert_scales, name, ranks, rank, experts, *, x_active_mask,
+    rows, ids, assist, ends, expert_scales, name, ranks, rank, experts, *, x_active_mask=None,
     expand_scales=None, global_bs=0, comm_alg="",
 ):  # fmt: skip
-    _check_distribute(rows, ids, ranks, experts, x_active_mask, global_bs, comm_alg)
-    group, (batch, top_k) = _group(name, ranks), ids.shape
-    window = _window_of(name, group, batch, comm_alg)
+    most = _check_distribute(rows, ids, name, ranks, experts, x_active_mask, global_bs, comm_alg)
+    group, (batch, top_k), active = _group(name, ranks), ids.shape, _active(ids, x_active_mask)
+    window = _window_of(name, group, most, comm_alg)
     require(window.dispatched is not None, "a dispatch before each combine")
-    *given, slots, counts, order = window.dispatched
-    require(all(map(torch.equal, given, (ids, x_active_mask, assist, ends))), "dispatch's outputs")
-    require(len(rows) == batch * ranks * min(experts // ranks, top_k), "dispatch's capacity")
+    *given, slots, counts, order, dispatched_scales = window.dispatched
+    require(all(map(torch.equal, given, (ids, active, assist, ends))), "dispatch's outputs")
+    require(len(rows) == global_bs * min(experts // ranks, top_k), "dispatch's capacity")
     require(expert_scales.dtype == torch.float32 and expert_scales.shape == ids.shape, "fp32 probs")
-    require(expand_scales is not None or state["chip"] != "A2", "expand_scales on A2")
+    require((expand_scales is not None) == (state["chip"] == "A2"), "expand_scales on A2 only")
+    if comm_alg == "hierarchy":  # which weighs the rows before they leave their server
+        expert_scales = dispatched_scales
 
     returned = _all_to_all(rows[order.argsort()], *reversed(counts), group)
     terms = returned.double() * expert_scales.flatten()[slots, None]
     y = terms.new_zeros(batch, rows.shape[1]).index_add_(0, slots // top_k, terms)
-    y[~x_active_mask.any(1)] = torch.nan
+    y[~active.any(1)] = torch.nan
     window.dispatched, window.collectives = None, group._get_sequence_number_for_group()
     return streams.current_stream().produce([y.to(rows.dtype)])[0]
 
@@ -172,7 +218,9 @@ def _multiply(rows, weights, counts_WL):
 
 
 def _send_enough(rows, sent, received, group):
-    require(rows.nbytes >= 2 * MB, "at least 2 MB from each rank")
+    """Only a rank that is part of a thin pair raises. The others wait for it."""
+    sizes = torch.cat([sent.sum(1), received.sum(1)]) * rows.shape[1] * rows.itemsize
+    require(2 * MB <= sizes.min() <= sizes.max() <= 100 * MB, "2 to 100 MB for each pair of ranks")
     return _all_to_all(rows, sent.sum(1).tolist(), received.sum(1).tolist(), group)
 
 

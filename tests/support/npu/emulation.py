@@ -6,6 +6,7 @@ and dtypes that the wheel's meta function gives. An argument that the emulation 
 
 import sys
 import warnings
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -51,11 +52,13 @@ def _held_to_meta(emulated):
     return run
 
 
-torch_npu = wheel.load(lambda: SOC_VERSIONS[state["chip"]])
-torch_npu.npu = streams
+torch_npu = wheel.load(lambda: SOC_VERSIONS[state["chip"]], lambda: "9.1.0")
+torch_npu.npu, torch_npu.get_npu_format = streams, compute.get_npu_format
+torch_npu._C = SimpleNamespace(_distributed_c10d=collectives)
 _library = torch.library.Library("npu", "IMPL", "CPU")
 for _emulated in (*compute.OPERATORS, *collectives.OPERATORS):
-    _library.impl(_emulated.__name__, _held_to_meta(_emulated))
+    _has_meta = _emulated is not compute.npu_format_cast
+    _library.impl(_emulated.__name__, _held_to_meta(_emulated) if _has_meta else _emulated)
     setattr(torch_npu, _emulated.__name__, getattr(torch.ops.npu, _emulated.__name__))
 
 _aten = torch.library.Library("aten", "IMPL", "CPU")
@@ -69,3 +72,4 @@ runtime.DEVICE_TYPE = "cpu"
 assert runtime.torch_npu() is sys.modules.pop("torch_npu")
 # So that "auto" and "cpu" lead here too, in tests that name no back end.
 backends._cpu_kernels = lambda isa: ascend.kernels_for(torch.device("cpu"))
+backends._BACKEND_OF_DEVICE["cpu"] = "ascend"

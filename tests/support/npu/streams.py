@@ -2,7 +2,18 @@
 
 from contextlib import contextmanager
 
-from .rules import require, unwritten
+from .rules import require, state, unwritten
+
+
+class Event:
+    def __init__(self, undelivered):
+        self.undelivered = undelivered
+
+    def query(self):
+        return not state["lagging"]
+
+    def synchronize(self):
+        """The census replaces this, to count it."""
 
 
 class Stream:
@@ -14,11 +25,11 @@ class Stream:
         self._caught_up = other is DEFAULT
 
     def record_event(self):
-        event, self._undelivered = self._undelivered, []
+        event, self._undelivered = Event(self._undelivered), []
         return event
 
     def wait_event(self, event):
-        for placeholder, result in event:
+        for placeholder, result in event.undelivered:
             placeholder.copy_(result)
 
     def produce(self, results):

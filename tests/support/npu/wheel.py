@@ -42,7 +42,7 @@ def _module(name, **contents):
     return module
 
 
-def load(soc_version):
+def load(soc_version, cann_version):
     """Defines `torch.ops.npu`, and returns a `torch_npu` that has no operators yet."""
     archive, library = verified(), torch.library.Library("npu", "DEF")
     listing = yaml.load(archive.read(_SCHEMAS), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -52,7 +52,7 @@ def load(soc_version):
     package = _module("torch_npu", **_DTYPE_CODES)
     kinds = types.SimpleNamespace(PARAM="param", TYPE="type", VALUE="value", NOT_SUPPORT="support")
     _module("torch_npu.utils._error_code", ErrCode=kinds, ops_error=str)
-    _module("torch_npu.npu.utils", get_cann_version=lambda: "9.0.0")
+    _module("torch_npu.npu.utils", get_cann_version=cann_version)
     _module("torch_npu.npu._backends", get_soc_version=soc_version)
     names = {}
     exec(compile(archive.read(_META), _META, "exec"), names)

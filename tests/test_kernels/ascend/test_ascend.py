@@ -15,14 +15,16 @@ LARGE = Shape(16, 16, 8, 7168, 4096, torch.bfloat16, int8=False)
 
 
 @pytest.mark.parametrize(
-    ("suite", "at_least"),
+    ("suite", "marks", "at_least"),
     [
-        pytest.param("npu,emulated_npu,emulated_npu_ranks", 150, marks=pytest.mark.slow),
-        ("ascend", 30),
+        pytest.param("npu,emulated_npu,emulated_npu_ranks", "", 150, marks=pytest.mark.slow),
+        pytest.param("ascend", "slow", 2, marks=pytest.mark.slow),
+        ("ascend", "not slow", 30),
     ],
 )
-def test_on_the_emulation(suite, at_least):
+def test_on_the_emulation(suite, marks, at_least):
     options = "-q", "-p", "support.npu.plugin", "-p", "no:cacheprovider", "--suite", suite
+    options += "-m", marks
     summary = run(*PYTHON, "-m", "pytest", *options, PYTHONPATH=str(ROOT / "tests")).stdout
     assert int(re.search(r"(\d+) passed", summary)[1]) >= at_least
     assert "skipped" not in summary

@@ -150,6 +150,14 @@ def test_an_older_chip_is_refused():
 
 
 @target.emulated_only()
+@pytest.mark.parametrize("version", ["8.3.RC1", "9.0.0", "9.1.RC1", "10.0.0", ""])
+def test_an_older_cann_is_refused(version, monkeypatch):
+    monkeypatch.setattr(runtime, "cann_version", lambda: version)
+    wanted = f"it needs CANN 9.1 or later, and this machine has {version}"
+    assert runtime.why_not(target.device()) == (wanted if version in ("8.3.RC1", "9.0.0") else None)
+
+
+@target.emulated_only()
 def test_the_emulation_is_strict_and_leaves_spare_rows_unwritten():
     npu, rows, weights = runtime.torch_npu(), normal(4, 8), normal(1, 8, 3)
     groups = {"group_list": torch.tensor([3]), "group_type": 0, "split_item": 2}
