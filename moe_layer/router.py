@@ -164,7 +164,10 @@ class Router(nn.Module):
         dropped = counts_E.new_zeros(1)
         if config.capacity_factor is not None:
             capacity = routing.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
-            late_TK = routing.over_capacity(ids_TK, capacity)
+            if kernels is None:
+                late_TK = routing.over_capacity(ids_TK, capacity)
+            else:
+                late_TK = kernels.over_capacity(ids_TK, capacity, len(counts_E))
             late_TK &= (ids_TK < config.num_experts) & finite_T1
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 

@@ -11,19 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine.arithmetic import without_autocast
-from ..kernels import Activation, select
-from ..kernels.backends import why_no_cpu_kernels
+from ..kernels import Activation, Backend, Kernels, select
+from ..kernels.backends import has_kernels
 from ..torch_support import eager_only
 from .first_order import Saved, first_order
 from .grouped_matmul import Product
 
-# From here on, torch's fp32 matmuls are a few percent faster than ours, which is more than merging
-# gains. Only the gating is fused then.
+# From here on, torch's fp32 matmuls on a CPU are a few percent faster than ours, which is more than
+# merging gains. Only the gating is fused then.
 _MANY_ROWS = 512
 
 
 def _dtype_of(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def has_several_rows(x: object) -> bool:
@@ -32,35 +33,46 @@ def has_several_rows(x: object) -> bool:
     return is_plain and isinstance(x, Tensor) and x.dim() > 1 and x.numel() > x.shape[-1]
 
 
-def is_faster(x: Tensor, gate: Any, up: Any) -> bool:
-    """Whether `gated_linear` suits these operands, and does not lose to torch's own matmuls."""
+def merging_kernels(x: Tensor, gate: Any, up: Any, backend: Backend) -> Kernels | None:
+    """Those for `gated_linear`, if it suits these operands and would not lose to torch's own
+    matmuls."""
     weight = gate.weight
-    if not (x.is_cpu and weight.is_cpu and up.weight.is_cpu) or why_no_cpu_kernels():
-        return False
-    if x.shape[-1:] != weight.shape[1:] or torch.float64 in (x.dtype, weight.dtype):
-        return False
-    if x.dtype != weight.dtype and not (torch.is_autocast_enabled("cpu") and x.is_floating_point()):
-        return False
-    return _dtype_of(x) == torch.float32 or not torch.cpu._is_amx_tile_supported()
+    if not x.device == weight.device == up.weight.device or x.shape[-1:] != weight.shape[1:]:
+        return None
+    if torch.float64 in (x.dtype, weight.dtype) or (
+        backend == "auto" and not has_kernels(x.device)
+    ):
+        return None
+    autocasts = torch.is_autocast_enabled(x.device.type) and x.is_floating_point()
+    if x.dtype != weight.dtype and not autocasts:
+        return None
+    dtype = _dtype_of(x)
+    kernels = select(backend, x.device, dtype)
+    if kernels.name == "cpu":
+        return kernels if dtype == torch.float32 or not torch.cpu._is_amx_tile_supported() else None
+    # Joining the weights moves 8 bytes for each pair of them, and fusing saves 8 for each output.
+    repays_a_copy = x.numel() >= weight.shape[1] ** 2
+    return kernels if repays_a_copy or kernels.reads_in_place(dtype, weight, up.weight) else None
 
 
-def gated_linear(x: Tensor, gate: Any, up: Any, activation: Activation) -> Tensor:
+def gated_linear(kernels: Kernels, x: Tensor, gate: Any, up: Any, activation: Activation) -> Tensor:
     """`gate` and `up` are nn.Linear."""
     rows = x.reshape(-1, x.shape[-1]).to(_dtype_of(x))
     operands = rows, gate.weight, up.weight, gate.bias, up.bias
     tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-    kernels: Any = select("cpu", x.device, rows.dtype)
-    if _is_fp32(rows, gate.weight) and len(rows) >= _MANY_ROWS:
+    if kernels.name == "cpu" and _is_fp32(rows, gate.weight) and len(rows) >= _MANY_ROWS:
         halves = [F.linear(rows, linear.weight, linear.bias) for linear in (gate, up)]
         with torch.no_grad():
             hidden = activation.curve_of(halves[0]).mul_(halves[1])
     else:
-        with torch.no_grad():
+        with torch.no_grad(), without_autocast(rows):
             weights = gate.weight, up.weight, _merged_bias(gate.bias, up.bias)
             hidden, z = kernels.gated_linear(rows, *weights, activation, tracked)
-        product, known = Product(kernels, rows.dtype), z.chunk(2, dim=1) if tracked else ()
+        known = () if z is None else z.view(len(rows), 2, -1).unbind(1)
         halves = [
-            _Projection.apply(product, [half], rows, linear.weight, linear.bias)
+            _Projection.apply(
+                Product(kernels, rows.dtype), [half], rows, linear.weight, linear.bias
+            )
             for half, linear in zip(known, (gate, up), strict=False)
         ]
     if tracked:
@@ -101,10 +113,10 @@ class _Projection(torch.autograd.Function):
         (rows, weight), product = saved, ctx.product
         *_, wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
         dweight = drows = None
-        if _is_fp32(dy, weight):  # where torch's matmul is as fast as any
+        if _is_fp32(dy, weight) or product.kernels.name != "cpu":  # torch's is as fast as any
             with without_autocast(dy):
                 dweight = dy.T @ rows if wants_weight else None
-                drows = dy @ weight if wants_rows else None
+                drows = dy @ weight.to(dy.dtype) if wants_rows else None
         else:
             offsets, weights = torch.tensor([0, len(dy)], device="cpu"), weight[None]
             if wants_weight:
@@ -120,7 +132,7 @@ class _Gating(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        kernels: Any,
+        kernels: Kernels,
         activation: Activation,
         known: list[Tensor],
         gate: Tensor,

@@ -1,5 +1,6 @@
 """Sorted rows times their experts' weights."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from ..kernels import (
     sum_dtype,
 )
 from ..kernels.flops import counted
-from ..torch_support import eager_only, will_execute
+from ..torch_support import eager_only, is_counting_flops, will_execute
 from .first_order import Saved, first_order, graph_edge
 
 
@@ -30,6 +31,7 @@ class Product(NamedTuple):
     dtype: torch.dtype
     precision: Precision = "float"
     rotate: bool = False
+    merges: bool = False  # several weights of one group each, into one GEMM
 
     @property
     def int8(self) -> Int8Use:
@@ -42,6 +44,11 @@ class Product(NamedTuple):
         if isinstance(rows, Int8Rows):
             weights = reused(self.kernels, weights, self.rotate)
         return counted(self.kernels).matmul(rows, weights, offsets, dtype)
+
+    def multiply_each(self, rows: Rows, weights: Sequence[Any], offsets: Tensor) -> list[Tensor]:
+        if self.merges and len(weights) > 1 and not is_counting_flops():
+            return self.kernels.merged_matmul(rows, [each[0] for each in weights], self.dtype)
+        return [self.multiply(rows, each, offsets, self.dtype) for each in weights]
 
     def backward_dtype(self, rows_dtype: torch.dtype) -> torch.dtype:
         return backward_dtype(self.kernels, self.int8, rows_dtype)
@@ -77,7 +84,7 @@ class GroupedMatmul(torch.autograd.Function):
         ctx.packs = [w if isinstance(w, PackedWeights) else None for w in weights]
         with without_autocast(rows):
             operand = product.operand(rows)
-            results = [product.multiply(operand, w, offsets, product.dtype) for w in weights]
+            results = product.multiply_each(operand, weights, offsets)
         kept: tuple[Tensor | None, ...] = None, None, None
         if any(ctx.needs_input_grad[3:]):
             kept = rows, None, None

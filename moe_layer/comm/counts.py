@@ -16,11 +16,11 @@ from operator import or_
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import checks
 from ..kernels import Kernels, Routes
+from ..kernels.routing import sorted_ids
 from .header import Settings, Table, exchange_headers, on_host
 from .transport import GroupTransport
 
@@ -239,9 +239,10 @@ def exchange_counts(
     """
     size, rank = transport.size, transport.rank
     ids = expert_ids.long()
-    ranks_TK = ids.div(local_experts, rounding_mode="floor")
-    ranks_TK = ranks_TK.where((ranks_TK >= 0) & (ranks_TK < size), -1)
-    copies_TK = ranks_TK.sort(dim=1).values
+    # Divisions, masks and counts are in int32, for which an NPU has its fast kernels.
+    ranks_TK = expert_ids.int().div(local_experts, rounding_mode="floor")
+    ranks_TK = ranks_TK.where(ranks_TK.clamp(0, size - 1) == ranks_TK, -1)
+    copies_TK = sorted_ids(ranks_TK)
     copies_TK[:, 1:].masked_fill_(copies_TK[:, 1:] == copies_TK[:, :-1], -1)
     totals_W2, by_range = _tally(ranks_TK, copies_TK, _RANGES, size)
 
@@ -250,7 +251,7 @@ def exchange_counts(
     totals = torch.cat(
         [
             on_host(known).to(ids.device, non_blocking=True),
-            torch.stack([*hashes, *F.pad(ids.flatten(), (0, 1)).aminmax()]),
+            torch.stack([*hashes, *(ids if ids.numel() else ids.new_zeros(1)).aminmax()]),
             *(totals_W2.sum(0), totals_W2[rank], totals_W2.amax(0), totals_W2.amin(0)),
         ]
     )
@@ -288,15 +289,15 @@ def exchange_counts(
 def _tally(ranks_TK: Tensor, copies_TK: Tensor, ranges: int, size: int) -> tuple[Tensor, Tensor]:
     """The copies and routes for each rank [W, 2], and a row for each rank that `_ByRange` reads:
     the peaks of one range, to one rank and to all, and then running sums over the ranges."""
-    tokens = len(ranks_TK)
-    range_T11 = (
-        torch.arange(tokens, device=ranks_TK.device)[:, None, None] * ranges // max(tokens, 1)
-    )
-    kind_2 = torch.arange(2, device=ranks_TK.device)
-    # Unused slots fall into a first row, which is dropped.
-    cells = ((torch.stack([copies_TK, ranks_TK], dim=2) + 1) * ranges + range_T11) * 2 + kind_2
+    tokens, device = len(ranks_TK), ranks_TK.device
+    dtype = torch.int32 if tokens * ranges < 2**31 else torch.int64
+    starts_T = torch.arange(0, tokens * ranges, ranges, dtype=dtype, device=device)
+    # A cell is a rank, a range and a kind. Unused slots fall into a first row, which is dropped.
+    kind_2 = torch.arange(2 * ranges, 2 * ranges + 2, dtype=dtype, device=device)
+    within_T12 = kind_2.add(starts_T[:, None, None] // max(tokens, 1), alpha=2)
+    cells = within_T12.add(torch.stack([copies_TK, ranks_TK], dim=2), alpha=2 * ranges)
     counts = cells.new_zeros((size + 1) * ranges * 2)
-    counts.index_add_(0, cells.flatten(), cells.new_ones(()).expand(cells.numel()))
+    counts = counts.index_add_(0, cells.flatten(), cells.new_ones(()).expand(cells.numel())).long()
     counts_WG2 = counts.view(size + 1, ranges, 2)[1:]
     peaks = torch.cat([counts_WG2.amax((0, 1)), counts_WG2.sum(0).amax(0)])
     sums_WG = counts_WG2[..., 1].add(counts_WG2[..., 0], alpha=_COPY).cumsum(1)
@@ -307,5 +308,5 @@ def _routing_hash(expert_ids: Tensor) -> Tensor:
     """Of the ids and their places, modulo a prime."""
     prime = 2**31 - 1
     places = torch.arange(1, expert_ids.numel() + 1, device=expert_ids.device)
-    weights = (places * 48271 % prime).square_() % prime
-    return (weights * (expert_ids.flatten() + 2) % prime).sum()
+    roots = places * 48271 % prime
+    return (roots * roots % prime * (expert_ids.flatten() + 2) % prime).sum()

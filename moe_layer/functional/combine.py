@@ -29,6 +29,8 @@ class _Form(NamedTuple):
 
     per_route: bool
     wire: Wire
+    # After a vendor's dispatch: whether gradients are enabled, which its combine cannot give.
+    tracked: bool = False
 
 
 _PHASE = "forward combine"
@@ -66,19 +68,20 @@ def combine_v2(
     transport, experts, x = plan._counts.call.transport, plan._experts, plan._x
     with failing_combine(plan):
         _check_combine(rows, plan, probs, wire, shared_output, constants)
-    form = _Form(probs is not None, wire)
+    form = _Form(probs is not None, wire, plan._vendor is not None and torch.is_grad_enabled())
     settings = {"operator": "combine_v2", "probs": form.per_route, "wire": wire}
+    settings |= {"gradients": "enabled"} if form.tracked else {}
     needs_W1 = on_host([GradNeeds.of(rows).encode()]).expand(transport.size, 1)
     header = exchange_headers(transport, _step(plan), _PHASE, settings, needs_W1)
     _confirm(form, plan, header)
-    returning, slots = _send_back(rows, plan, form)
+    returning, slots = _send_back(rows, plan, form, probs)
 
     def finish(announced: tuple[Table, Table]) -> Tensor:
         needs = GradNeeds.of_any_rank(transport.name, [row[0] for row in announced[1]])
         with torch.set_grad_enabled(
             bool(needs | plan._counts.call.needs) and torch.is_grad_enabled()
         ):
-            y = stages.combine(returning)
+            y = returning.wait()
         wide = sum_dtype(x.dtype)
         weights = None if probs is None else probs.to(wide)
         if slots is not None:
@@ -125,13 +128,19 @@ def _confirm(form: _Form | None, plan: DispatchPlan, header: Handle[Any]) -> Non
     except Exception:
         # Other ranks may have sent the expected form already, and need this rank's part of it.
         zeros = plan._x.new_zeros(len(plan._routes), plan._x.shape[1])
-        stages.combine(_send_back(zeros, plan, expected)[0])
+        probs = zeros.new_zeros(plan._expert_ids.shape) if expected.per_route else None
+        _send_back(zeros, plan, expected, probs)[0].wait()
         raise
     agreed[key] = form or expected
 
 
-def _send_back(rows: Tensor, plan: DispatchPlan, form: _Form) -> tuple[Tensor, Tensor | None]:
+def _send_back(
+    rows: Tensor, plan: DispatchPlan, form: _Form, probs: Tensor | None
+) -> tuple[Handle[Tensor], Tensor | None]:
     """Starts the combine. If a row returns for each route, also gives each slot's row, or -1."""
+    vendor = plan._vendor
+    if vendor is not None and vendor.can_combine and form.wire == "float" and not form.tracked:
+        return vendor.start_combine(rows, plan._routes, probs), None
     exchange = replace(plan._exchange, int8_combine=form.wire == "int8")
     (wave,), kernels, width = exchange.waves, exchange.kernels, rows.shape[1]
     if form.per_route:
@@ -139,15 +148,16 @@ def _send_back(rows: Tensor, plan: DispatchPlan, form: _Form) -> tuple[Tensor, T
         assert wave.copies is not None
         as_they_come = replace(wave, tokens=slice(None), copies=None)
         exchange, slots = replace(exchange, waves=[as_they_come]), wave.copies.slots
-        leaving, sums = (
-            plan._routes.order.argsort()[:, None],
-            rows.new_empty(len(wave.copies), width),
-        )
+        order = plan._routes.order
+        is_small = plan._routes.num_tokens * plan._routes.top_k <= 1 << 24
+        leaving = (order.float() if is_small else order).argsort()[:, None]  # as `sorted_ids` does
+        sums = rows.new_empty(len(wave.copies), width)
     else:
         leaving, slots = plan._routes.slots, None
         sums = rows.new_zeros(len(plan._expert_ids), width, dtype=sum_dtype(rows.dtype))
     results = Unpermute.apply(kernels, rows, leaving, None)
-    return stages.send(exchange, plan._link, results, sums), slots
+    sent = stages.send(exchange, plan._link, results, sums)
+    return Handle(lambda: stages.combine(sent)), slots
 
 
 def _check_combine(

@@ -1,7 +1,7 @@
 """dispatch_v2: the dispatch stage, for callers' own experts."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -12,14 +12,18 @@ from ..autograd import stages
 from ..autograd.permute import Permute
 from ..comm.all_to_all import AllToAllPlan
 from ..comm.counts import Counts, GradNeeds, exchange_counts
-from ..comm.exchange import Outgoing, Sums
+from ..comm.exchange import Outgoing, Shape, Sums, vendor_offer
 from ..comm.header import sharing_faults
 from ..comm.transport import GroupTransport, Handle
 from ..engine.arithmetic import without_autocast
 from ..engine.passes import Transfer
-from ..kernels import Backend, Routes, select
+from ..kernels import Backend, Kernels, Routes, select
 from ..torch_support import eager_only
 from .special_experts import ExpertCounts
+
+if TYPE_CHECKING:
+    from ..comm.ascend.choice import Offer
+    from ..comm.ascend.standalone import Standalone
 
 Wire = Literal["float", "int8"]
 
@@ -36,6 +40,7 @@ class DispatchPlan:
     _probs: Tensor | None
     _routes: Routes  # of the received tokens
     _link: Tensor
+    _vendor: "Standalone | None"  # if the rows came by the device's own dispatch
 
 
 @dataclass(frozen=True)
@@ -100,12 +105,21 @@ def dispatch_v2(
             "rotate": rotate,
         }
         needs, special = GradNeeds.of(x, probs), sum(experts) - num_experts
+        offer = _vendor_offer(transport, kernels, x, experts.routed_ids(expert_ids), local_experts)
         counts = exchange_counts(
-            transport, expert_ids, local_experts, needs, settings, special_experts=special
+            transport,
+            expert_ids,
+            local_experts,
+            needs,
+            {**settings, **(offer.settings if offer else {})},
+            special_experts=special,
+            offer=offer is not None and not torch.is_grad_enabled() and offer.offer(),
         )
 
     waves = counts.waves(kernels)
     plan = AllToAllPlan(counts.call, kernels, x.dtype, local_experts, waves, rotate=rotate)
+    vendor = None if offer is None else offer.standalone(counts, plan, rows)
+    rows = rows if vendor is None else vendor.numbers
     outgoing = Outgoing(rows, expert_ids, None if probs is None else probs.detach())
     transfer = Transfer(counts.call, plan, "forward", outgoing, Sums(), x.dtype)
     dispatched = stages.dispatch(transfer, x, probs)
@@ -113,14 +127,28 @@ def dispatch_v2(
 
     def deliver() -> Dispatched:
         link, copies, arrived_probs, routes = stages.receive(dispatched, plan)
+        if vendor is None:
+            arrived = Permute.apply(kernels, copies, routes.tokens, routes.slots)
+        else:
+            with without_autocast(copies):
+                arrived = vendor.wait_dispatch(copies, routes)
         return Dispatched(
-            Permute.apply(kernels, copies, routes.tokens, routes.slots),
+            arrived,
             None if arrived_probs is None else routes.pick(arrived_probs),
             routes.offsets.diff(),
-            DispatchPlan(plan, counts, experts, expert_ids, own_x, probs, routes, link),
+            DispatchPlan(plan, counts, experts, expert_ids, own_x, probs, routes, link, vendor),
         )
 
     return Handle(deliver)
+
+
+def _vendor_offer(
+    transport: GroupTransport, kernels: Kernels, x: Tensor, routed_ids: Tensor, local_experts: int
+) -> "Offer | None":
+    if transport.size == 1:
+        return None
+    shape = Shape(transport.size, local_experts, routed_ids.shape[1], x.shape[1], 0, x.dtype, False)
+    return cast("Offer | None", vendor_offer(transport, kernels, "auto", shape, routed_ids, False))
 
 
 def _active_ids(

@@ -12,7 +12,7 @@ from ..autograd import operators
 from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..autograd.permute import Permute, Unpermute
 from ..engine.options import check_int8_depths
-from ..kernels import Backend, Precision, Routes, select
+from ..kernels import Backend, Precision, select
 from ..torch_support import always_recomputed, eager_only, is_tracing
 
 
@@ -94,13 +94,15 @@ def merged_matmul(
     backend: Backend = "auto",
     rotate: bool = True,
 ) -> Tensor | list[Tensor]:
-    """Several matmuls of x [..., D] as one operator. No weight is copied.
+    """Several matmuls of x [..., D] as one GEMM.
 
     With `expert_ids` [...], `weights` is [E, D, N], and each token is multiplied by its own
-    expert's, to give [..., N]. An id of -1 gives zeros.
+    expert's, to give [..., N]. With ids [..., K], it is multiplied by each of its K experts', to
+    give [..., K, N]. An id of -1 gives zeros.
 
     Without them, `weights` is a list of [D, N_i], and the result a list of [..., N_i]. x is
-    quantised and kept for backward once, and its gradient is summed in fp32 or wider.
+    quantised and kept for backward once, and its gradient is summed in fp32 or wider. The weights
+    are copied only if the back end cannot read them where they lie.
     """
     checks.matmul_options(precision, backend, rotate)
     check = checks.Tensors()
@@ -109,7 +111,8 @@ def merged_matmul(
     if expert_ids is not None:
         check("weights", weights, "experts inputs outputs")
         assert isinstance(weights, Tensor)
-        check("expert_ids", expert_ids, batch, checks.INTEGERS)
+        has_top_k = isinstance(expert_ids, Tensor) and expert_ids.dim() == x.dim()
+        check("expert_ids", expert_ids, f"{batch} top_k" if has_top_k else batch, checks.INTEGERS)
         checks.ids_in_range("expert_ids", expert_ids, len(weights))
         named = {"weights": weights}
     elif isinstance(weights, list | tuple) and weights:
@@ -129,10 +132,13 @@ def merged_matmul(
     x_TD = x.reshape(-1, x.shape[-1]).to(dtype)
     if expert_ids is None:
         offsets = torch.arange(2, device=x.device) * len(x_TD)
-        results = GroupedMatmul.apply(product, x_TD, offsets, *(w.T[None] for w in weights))
+        matrices = (weight.T[None] for weight in weights)
+        results = GroupedMatmul.apply(product._replace(merges=True), x_TD, offsets, *matrices)
         return [y.view(*x.shape[:-1], y.shape[1]) for y in results]
-    routes = Routes.sort(expert_ids.reshape(-1, 1), len(weights))
+    ids_TK = expert_ids.reshape(len(x_TD), expert_ids.shape[-1] if has_top_k else 1)
+    routes = product.kernels.sort_routes(ids_TK, len(weights))
     slots = routes.slots
     rows = Permute.apply(product.kernels, x_TD, routes.tokens, slots)
     (rows,) = GroupedMatmul.apply(product, rows, routes.offsets, named["weights"].mT)
-    return Unpermute.apply(product.kernels, rows, slots, None).view(*x.shape[:-1], rows.shape[1])
+    by_slot = Unpermute.apply(product.kernels, rows, slots.reshape(-1, 1), None)
+    return by_slot.view(*expert_ids.shape, rows.shape[1])

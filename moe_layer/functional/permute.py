@@ -9,6 +9,7 @@ from ..kernels import Backend, select, sum_dtype
 from ..torch_support import eager_only
 
 _MAP_DTYPES = (torch.bool, torch.int8)
+_MOST_COUNTED_EXPERTS = 1 << 16
 
 
 @eager_only
@@ -45,14 +46,15 @@ def token_permute(
     else:
         raise TypeError("token_permute needs either expert_ids or routing_map, and not both")
 
-    ids = expert_ids.flatten()
-    order = ids.argsort(stable=True)[int((ids < 0).sum()) :]
-    indices = order.new_full(ids.shape, -1)
-    indices[order] = torch.arange(len(order), device=order.device)
-    first, last = _span(row_range, len(order))
-    slots = _within(indices, first, last).view(expert_ids.shape)
-    tokens = order[first:last] // expert_ids.shape[1]
-    return Permute.apply(select(backend, x.device, x.dtype), x, tokens, slots), indices.int()
+    kernels, ids = select(backend, x.device, x.dtype), expert_ids
+    experts = max(1, int(ids.max()) + 1 if ids.numel() else 0)
+    if experts > _MOST_COUNTED_EXPERTS:  # only the order of the ids matters
+        distinct, numbers = ids.unique(return_inverse=True)
+        ids, experts = numbers.where(ids >= 0, -1), len(distinct)
+    routes = kernels.sort_routes(ids, experts)
+    indices, (first, last) = routes.slots, _span(row_range, len(routes))
+    rows = Permute.apply(kernels, x, routes.tokens[first:last], _within(indices, first, last))
+    return rows, indices.flatten().int()
 
 
 @eager_only
@@ -100,17 +102,18 @@ def token_unpermute(
     if last - first > len(rows):
         raise ValueError(f"rows must hold the {last - first} rows of row_range, got {len(rows)}")
     slots = _within(sorted_indices.long(), first, last)
-    if bool((torch.bincount(slots + 1)[1:] > 1).any()):
+    kernels = select(backend, rows.device, rows.dtype)
+    if bool((kernels.count_routes(slots.view(shape), max(1, last - first)) > 1).any()):
         raise ValueError("sorted_indices must not name a row twice")
     probs = None if probs is None else probs.to(sum_dtype(rows.dtype))
-    return Unpermute.apply(select(backend, rows.device, rows.dtype), rows, slots.view(shape), probs)
+    return Unpermute.apply(kernels, rows, slots.view(shape), probs)
 
 
 def _ids_of(routing_map: Tensor) -> Tensor:
     """[T, K]: each token's experts in ascending order, then -1."""
     chosen = routing_map != 0
     top_k = max(1, int(chosen.sum(1).max())) if len(chosen) else 1
-    ids = chosen.logical_not().argsort(dim=1, stable=True)[:, :top_k]
+    ids = chosen.logical_not().float().argsort(dim=1, stable=True)[:, :top_k]
     return ids.where(chosen.gather(1, ids), -1)
 
 

@@ -62,6 +62,12 @@ def why_not(backend: str, device: torch.device) -> str | None:
     return why_no_cpu_kernels() if device.type == "cpu" else f"the tensors are on {device}"
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Whether "auto" finds a back end other than "reference"."""
+    name = _BACKEND_OF_DEVICE.get(device.type)
+    return name is not None and why_not(name, device) is None
+
+
 def select(backend: Backend, device: torch.device, dtype: torch.dtype) -> Kernels:
     """A back end asked for by name raises if it cannot run; "auto" falls back, and warns once."""
     if backend == "reference":

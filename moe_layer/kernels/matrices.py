@@ -1,6 +1,6 @@
 """The experts' weights as kernels take them: one [L, N, D] tensor, a list, or an int8 pack."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -85,6 +85,21 @@ def shape_proxy(weights: Weights) -> Tensor:
     if isinstance(weights, PackedWeights):
         return weights.scales.new_empty((), dtype=weights.dtype).expand(weights.shape)
     return weights[0].expand(weights.shape) if isinstance(weights, WeightList) else weights
+
+
+def stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
+    """`torch.stack` without a copy, for contiguous tensors that follow each other in one buffer."""
+    first = matrices[0]
+    for index, matrix in enumerate(matrices):
+        follows = (
+            (matrix.shape, matrix.dtype) == (first.shape, first.dtype)
+            and matrix.is_contiguous()
+            and matrix.untyped_storage() is first.untyped_storage()
+            and matrix.storage_offset() == first.storage_offset() + index * first.numel()
+        )
+        if not follows:
+            return None
+    return first.as_strided([len(matrices) * first.numel()], [1]).view(-1, *first.shape)
 
 
 def store_sums(sums_LND: Tensor, out_LND: Stack, accumulate: bool) -> None:

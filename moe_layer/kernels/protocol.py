@@ -17,12 +17,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from . import routing, wire
+from . import merged, routing, wire
 from .activation import Activation
 from .int8 import Int8Rows
-from .matrices import PackedWeights, Stack, Weights
+from .matrices import PackedWeights, Stack, Weights, stacked_view
 from .routes import Routes
-from .sums import TokenSums
+from .sums import TokenSums, sum_rows_backward
 
 Rows = Tensor | Int8Rows
 
@@ -148,6 +148,10 @@ class Kernels(Protocol):
         """[num_experts] int64: how many routes go to each expert. Ids of -1 are left out."""
         return routing.count_routes(expert_ids, num_experts)
 
+    def over_capacity(self, expert_ids: Tensor, capacity: Tensor, num_experts: int) -> Tensor:
+        """[T, K]: the routes that follow `capacity` earlier tokens' routes to the same expert."""
+        return routing.over_capacity(expert_ids, capacity)
+
     def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
         """`Routes.sort`. `spare` is honoured only by kernels that support padded rows."""
         return Routes.sort(expert_ids, num_experts, spare and self.supports_padded_rows)
@@ -160,11 +164,52 @@ class Kernels(Protocol):
         """Sums that start at zero, and end with the device and the dtype of `like`."""
         return TokenSums(self, like, tokens, width)
 
+    def sum_rows_backward(
+        self,
+        dy_TD: Tensor,
+        slots_TK: Tensor,
+        probs_TK: Tensor | None,
+        height: int | None,
+        rows_RD: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradient of `sum_rows`' rows, if their `height` is given; and that of its probs, if
+        the rows are given. No row may be in two slots."""
+        return sum_rows_backward(self, dy_TD, slots_TK, probs_TK, height, rows_RD)
+
     def pack_rows(
         self, columns: Sequence[Tensor], fields: Sequence[wire.Field], gather_R: Tensor
     ) -> Tensor:
         """[R, bytes] for a dispatch: row r holds line gather[r] of each matrix, in its field."""
         return wire.pack_rows(columns, fields, gather_R)
+
+    def merged_matmul(
+        self, rows: Rows, weights: Sequence[Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """rows @ W^T for each W [N_i, D], in one GEMM."""
+        return merged.matmul(self, rows, weights, dtype)
+
+    def gated_linear(
+        self,
+        x_TH: Tensor,
+        gate_IH: Tensor,
+        up_IH: Tensor,
+        bias_Z: Tensor | None,
+        activation: Activation,
+        keeps_z: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`gate_up` of a dense layer, whose gate and up weights are two tensors. The activation has
+        no clamp and no offset. Results are in x's dtype, and z can be viewed as [T, 2, I]."""
+        return merged.gated_linear(self, x_TH, gate_IH, up_IH, bias_Z, activation, keeps_z)
+
+    def reads_in_place(self, dtype: torch.dtype, gate_IH: Tensor, up_IH: Tensor) -> bool:
+        """Whether `gated_linear` does without a copy of these weights, for tokens of `dtype`."""
+        return stacked_view([gate_IH, up_IH]) is not None
+
+    def gating_backward(
+        self, gate: Tensor, up: Tensor, gradient: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the halves of `gated_linear`'s z."""
+        return merged.gating_backward(gate, up, gradient, activation)
 
     def floating_weights(self, weights_LND: Weights, dtype: torch.dtype) -> Weights:
         """What a GEMM with floating rows of `dtype` would first convert the weights to, if to

@@ -16,7 +16,7 @@ class Routes:
     from offsets[-1] on are *spare*: padding that stands for the unused slots.
     """
 
-    order: Tensor  # [R] int64
+    order: Tensor  # [R] int64, or int32 if the kernels sort so
     offsets: Tensor  # [L + 1] int64
     num_tokens: int
     top_k: int
@@ -66,7 +66,9 @@ class Routes:
         if self.known_slots is not None:
             return self.known_slots
         rows = self._unless_spare(torch.arange(len(self), device=self.order.device), -1)
-        slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(0, self.order, rows)
+        slots = rows.new_full((self.num_tokens * self.top_k,), -1).scatter_(
+            0, self.order.long(), rows
+        )
         return slots.view(self.num_tokens, self.top_k)
 
     def _unless_spare(self, values_R: Tensor, otherwise: int) -> Tensor:
@@ -75,7 +77,7 @@ class Routes:
 
     def put(self, table: Tensor, values_R: Tensor) -> None:
         """Scatters each row's value to its slot of a [num_tokens, top_k] table; 0 if spare."""
-        table.view(-1).scatter_(0, self.order, self._unless_spare(values_R, 0))
+        table.view(-1).scatter_(0, self.order.long(), self._unless_spare(values_R, 0))
 
     def pick(self, table: Tensor) -> Tensor:
         """[R]: each row's entry of a [num_tokens, top_k] table."""

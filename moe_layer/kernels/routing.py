@@ -39,6 +39,13 @@ def top_k(scores: Tensor, k: int) -> Tensor:
     return torch.add(-ids, ordered, alpha=2**31).topk(k, dim=1).indices
 
 
+def sorted_ids(ids_TK: Tensor) -> Tensor:
+    """Each row in ascending order, for ids below 2**24. An NPU sorts only floats at full speed."""
+    if ids_TK.shape[1] == 1:
+        return ids_TK.clone()
+    return ids_TK.float().sort(dim=1).values.to(ids_TK.dtype)
+
+
 def top_k_in_groups(
     scores: Tensor,
     k: int,
@@ -50,7 +57,7 @@ def top_k_in_groups(
     k // top_groups scores have the highest sums."""
     grouped = scores.unflatten(1, (num_groups, -1))
     group_scores = add_up(grouped.topk(max(1, k // top_groups), dim=2).values)[..., 0]
-    groups = top_k(group_scores, top_groups).sort(dim=1).values
+    groups = sorted_ids(top_k(group_scores, top_groups))
     members = torch.arange(grouped.shape[2], device=scores.device)
     candidates = (groups[..., None] * len(members) + members).flatten(1)
     return candidates.gather(1, top_k(scores.gather(1, candidates), k))
@@ -85,9 +92,7 @@ def capacity(routes: Tensor, share: float) -> Tensor:
 
 def over_capacity(expert_ids: Tensor, capacity: Tensor) -> Tensor:
     """[T, K]: the routes that come after `capacity` earlier tokens' routes to the same expert."""
-    sorted_ids, order = expert_ids.flatten().sort(stable=True)
-    places = torch.arange(len(order), device=order.device) - torch.searchsorted(
-        sorted_ids, sorted_ids
-    )
+    ids, order = expert_ids.flatten().sort(stable=True)
+    places = torch.arange(len(order), device=order.device) - torch.searchsorted(ids, ids)
     late = (places >= capacity)[order.argsort()]
     return late.view(expert_ids.shape) & (expert_ids >= 0)

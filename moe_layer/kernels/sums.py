@@ -20,6 +20,37 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def summed_rows(kernels: "Kernels", rows: Tensor, slots: Tensor, probs: Tensor | None) -> Tensor:
+    """`sum_rows`, starting from zero and rounded to the rows' dtype."""
+    sums = rows.new_zeros(len(slots), rows.shape[1], dtype=sum_dtype(rows.dtype))
+    kernels.sum_rows(rows, slots, probs, sums)
+    return sums.to(rows.dtype)
+
+
+def sum_rows_backward(
+    kernels: "Kernels",
+    dy: Tensor,
+    slots: Tensor,
+    probs: Tensor | None,
+    height: int | None,
+    rows: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """`Kernels.sum_rows_backward`, by `sum_rows` itself and plain torch."""
+    drows = dprobs = None
+    if height is not None:
+        # Unused slots all point at one more row, which is cut off.
+        places = torch.arange(slots.numel(), device=slots.device)
+        order = places.new_full((height + 1,), -1).index_put_((slots.flatten(),), places)[:-1]
+        tokens = order.div(slots.shape[1], rounding_mode="floor")
+        weights = None if probs is None or not len(dy) else probs.flatten()[order, None]
+        drows = summed_rows(kernels, dy, tokens[:, None], weights)
+    if rows is not None and probs is not None:
+        dprobs, wide = torch.zeros_like(probs), dy.to(probs.dtype)
+        for k, column in enumerate(slots.T if len(rows) else ()):
+            dprobs[:, k] = (rows[column] * wide).sum(1).where(column >= 0, 0)
+    return drows, dprobs
+
+
 class TokenSums:
     """[T, D] sums, whose result has the device and the dtype of `like`.
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from .. import checks
-from ..autograd.gated_linear import gated_linear, has_several_rows, is_faster
-from ..kernels import Activation
+from ..autograd.gated_linear import gated_linear, has_several_rows, merging_kernels
+from ..kernels import Activation, Backend
 from ..torch_support import is_intercepted
 from .activation_lookup import curve_of, is_hooked
 
@@ -21,14 +21,15 @@ class MergeReport:
     skipped: dict[str, str]  # those with a gate and an up projection that were not, and why
 
 
-def merge_swiglu(model: nn.Module) -> MergeReport:
+def merge_swiglu(model: nn.Module, *, backend: Backend = "auto") -> MergeReport:
     """Makes each down(act(gate(x)) * up(x)) in `model` run its gate and up projections as one
     matmul, with the activation fused in.
 
-    The matmul reads both weights where they lie, so parameters, `state_dict` and optimizers are
-    untouched. A projection that is wrapped or hooked, now or later, gets the module's own forward.
+    Parameters, `state_dict` and optimizers are untouched. A projection that is wrapped or hooked,
+    now or later, gets the module's own forward.
     """
     checks.module("model", model)
+    checks.choice("backend", backend, Backend)
     report = MergeReport([], {})
     for name, module in model.named_modules():
         if not any(set(pair) <= module._modules.keys() for pair in _PAIRS):
@@ -38,7 +39,7 @@ def merge_swiglu(model: nn.Module) -> MergeReport:
             report.skipped[name] = obstacle
         else:
             assert isinstance(parts, _Parts)
-            module.forward = _MergedForward(module, parts)
+            module.forward = _MergedForward(module, parts, backend)
             report.merged.append(name)
     return report
 
@@ -119,8 +120,10 @@ def _curve(module: nn.Module, parts: _Parts) -> str | None:
 class _MergedForward:
     """Takes the place of an MLP's forward. The compiler fuses the activation by itself."""
 
-    def __init__(self, module: nn.Module, parts: _Parts) -> None:
-        self.module, self.parts = module, parts
+    backend: Backend = "auto"  # for those that version 0.1.0 pickled
+
+    def __init__(self, module: nn.Module, parts: _Parts, backend: Backend) -> None:
+        self.module, self.parts, self.backend = module, parts, backend
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
         module, parts = self.module, self.parts
@@ -128,6 +131,7 @@ class _MergedForward:
         suits = not is_intercepted() and not others and has_several_rows(x)
         if suits and not _obstacle(module, parts):
             gate, up, down = (module.get_submodule(name) for name in parts[:3])
-            if (curve := _curve(module, parts)) and is_faster(x, gate, up):
-                return down(gated_linear(x, gate, up, Activation(curve, gated=True)))
+            kernels = merging_kernels(x, gate, up, self.backend)
+            if kernels is not None and (curve := _curve(module, parts)):
+                return down(gated_linear(kernels, x, gate, up, Activation(curve, gated=True)))
         return type(module).forward(module, *arguments, **keywords)

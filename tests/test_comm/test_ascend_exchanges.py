@@ -1,6 +1,7 @@
 """The vendor's exchanges across ranks, and our own schedules outside their limits."""
 
 import copy
+import itertools
 import logging
 import os
 from datetime import timedelta
@@ -24,7 +25,7 @@ from support.ranks import on_ranks, whole, world
 from torch.utils.checkpoint import checkpoint
 
 import moe_layer
-from moe_layer.functional import moe
+from moe_layer.functional import combine_v2, dispatch_v2, moe
 from moe_layer.kernels.ascend import runtime
 
 __test__ = target.is_ready()
@@ -236,6 +237,71 @@ def test_the_communicator_opens_whatever_other_groups_the_ranks_have():
     assert ones.item() == 3
 
 
+def round_trip(own, early=False, wire="float", between=lambda: None, **special):
+    """Through the public operators, with experts that multiply by their number plus one."""
+    x, probs, ids = (t.to(target.device()) for t in (own.leaves["x"], own.leaves["probs"], own.ids))
+    local = len(own.leaves["down"])
+    options = {"num_experts": local * dist.get_world_size(), "group": world(), "wire": wire}
+    handle = dispatch_v2(x, ids, probs if early else None, **options, **special)
+    between()
+    got = handle.wait()
+    factors = torch.arange(1, local + 1, device=x.device) + local * dist.get_rank()
+    rows = got.rows * factors.repeat_interleave(got.tokens_per_expert)[:, None]
+    rows = rows * got.probs[:, None] if early else rows
+    y = combine_v2(rows, got.plan, None if early else probs).wait().cpu()
+    factors = (own.ids + 1).where(own.ids < options["num_experts"], 1)
+    wanted = own.leaves["x"].double() * (own.leaves["probs"].double() * factors).sum(1, True)
+    assert_within({"y": y}, {"y": wanted}, 2**-7 if wire == "float" else 0.02)
+    return got
+
+
+@pytest.mark.parametrize("chip", [pytest.param(c, marks=target.needs([c])) for c in ("A2", "A3")])
+@on_ranks(2)
+def test_the_public_operators_take_the_vendors_for_inference(chip):
+    target.use_chip(chip)
+    problem = make(20, top_k=3)
+    problem.ids[::3, 1], problem.ids[4], problem.ids[::4, 2] = -1, -1, 4  # a copy expert
+    for counts, early, wire in itertools.product([[13, 7], [20, 0]], [0, 1], ["float", "int8"]):
+        own = problem.share(dist.get_rank(), counts)
+        for tracks, vendors in ((False, 1), (True, 0)):
+            with target.counting_calls() as calls, torch.set_grad_enabled(tracks):
+                round_trip(own, early, wire, copy_experts=1)
+            assert calls[DISPATCH] == calls[COMBINE] == vendors
+    with target.counting_calls() as calls, torch.no_grad():
+        round_trip(make(520).share(dist.get_rank(), [519, 1]))
+    assert not calls[DISPATCH]
+
+
+@on_ranks(2)
+def test_the_public_combine_may_come_late_twice_never_or_with_gradients():
+    problem = make(16)
+    own = problem.share(dist.get_rank(), [8, 8])
+    x, ids = own.leaves["x"].to(target.device()), own.ids.to(target.device())
+
+    def dispatched():
+        with torch.no_grad():
+            return dispatch_v2(x, ids, num_experts=4, group=world()).wait()
+
+    with target.counting_calls() as calls, torch.no_grad():
+        round_trip(own, between=lambda: round_trip(own))
+        got = dispatched()
+        for _ in range(2):
+            assert torch.equal(combine_v2(got.rows, got.plan).wait(), 2 * x)
+        dispatched()
+    assert (calls[DISPATCH], calls[COMBINE]) == (4, 3)
+    assert check(problem, [8, 8], strategy="mc2")[COMBINE] == 3
+
+    got = dispatched()
+    combine_v2(got.rows.requires_grad_(), got.plan).wait().sum().backward()
+    assert torch.equal(got.rows.grad, torch.ones_like(got.rows))
+
+    got = dispatched()
+    with torch.no_grad(), pytest.raises(ValueError, match="on rank 1: rows must have shape"):
+        combine_v2(got.rows[dist.get_rank() :], got.plan).wait()
+    with torch.no_grad():
+        round_trip(own)
+
+
 @pytest.mark.slow
 @target.needs(["A2"], npus=16)
 @on_ranks(16)
@@ -246,7 +312,9 @@ def test_across_a2_servers_the_algorithm_is_hierarchical():
     dispatch = operators.npu_moe_distribute_dispatch_v2
     with mock.patch.object(operators, f"npu_{DISPATCH}", side_effect=dispatch) as spy:
         got, _ = step(problem, counts, precision="float")
-    assert [call.kwargs["comm_alg"] for call in spy.call_args_list] == ["hierarchy"] * 2
+        for early in (False, True):
+            torch.no_grad()(round_trip)(problem.share(dist.get_rank(), counts), early)
+    assert [call.kwargs["comm_alg"] for call in spy.call_args_list] == ["hierarchy"] * 4
     assert_within(whole(got), problem.wanted(), LIMITS["float"])
 
     problem.ids[9, 1] = -1

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from torch import nn
 
 from moe_layer import merge_swiglu
 from moe_layer.functional import merged_matmul
+from moe_layer.kernels import select
+from moe_layer.kernels.ascend import runtime
 
 pytestmark = [pytest.mark.sanitize, pytest.mark.emulated_npu]
 precisions = pytest.mark.parametrize(
@@ -59,6 +63,80 @@ def test_a_list_of_weights_shares_x(backend, precision, limit):
 
     wanted = outputs_and_gradients(lambda x, *ws: [x @ w for w in ws], leaves, torch.float64)
     assert_within(outputs_and_gradients(ours, leaves, torch.float32), wanted, limit)
+
+
+@precisions
+@pytest.mark.parametrize("batch", [(3, 7), (), (0,)])
+def test_each_token_meets_its_top_k(backend, precision, limit, batch):
+    ids = torch.randint(-1, 4, (*batch, 3))
+    leaves = [torch.randn(*batch, 70), torch.randn(5, 70, 45)]
+
+    def ours(x, weights):
+        return [merged_matmul(x, weights, ids, precision=precision, backend=backend)]
+
+    def loop(x, weights):
+        return [(x[..., None, None, :] @ weights[ids])[..., 0, :] * (ids >= 0)[..., None]]
+
+    wanted = outputs_and_gradients(loop, leaves, torch.float64)
+    assert_within(outputs_and_gradients(ours, leaves, torch.float32), wanted, limit)
+
+
+@contextmanager
+def gemms_of(backend):
+    """The weights that each GEMM is given. On Ascend, that is each call of the vendor's."""
+    given = []
+    if backend == "ascend":
+        owner, names, place = runtime.torch_npu(), ["npu_grouped_matmul"], 1
+    else:
+        owner, place = type(select(backend, torch.get_default_device(), torch.float32)), 2
+        names = ["matmul", "gated_linear" if backend == "cpu" else "gate_up"]
+
+    def noting(real):
+        def call(*arguments, **keywords):
+            weights = arguments[place]
+            given.append([weights] if isinstance(weights, torch.Tensor) else weights)
+            return real(*arguments, **keywords)
+
+        return call
+
+    with mock.patch.multiple(owner, **{name: noting(getattr(owner, name)) for name in names}):
+        yield given
+
+
+def storages(tensors):
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+@pytest.mark.parametrize("precision", ["float", "int8"])
+@pytest.mark.parametrize(
+    ("widths", "of_linears", "in_place"),
+    [((40, 40), False, True), ((96, 32, 32), True, True), ((96, 32), False, False)],
+)
+def test_a_list_is_one_gemm(backend, precision, widths, of_linears, in_place):
+    weights = [torch.randn(n, 128).T if of_linears else torch.randn(128, n) for n in widths]
+    x, *weights = leaves = [leaf.bfloat16() for leaf in (torch.randn(2, 9, 128), *weights)]
+
+    def ours(x, *weights):
+        return merged_matmul(x, weights, precision=precision, backend=backend)
+
+    with gemms_of(backend) as gemms:
+        results = ours(x, *weights)
+    assert len(gemms) == 1
+    assert all(y.is_contiguous() for y in results)
+    if precision == "float":
+        assert (storages(gemms[0]) == storages(weights)) == (in_place or backend == "ascend")
+    wanted = outputs_and_gradients(lambda x, *ws: [x @ w for w in ws], leaves, torch.float64)
+    limit = 2**-7 if precision == "float" else INT8_LIMIT
+    assert_within(outputs_and_gradients(ours, leaves, torch.bfloat16), wanted, limit)
+
+
+def test_one_result_may_be_overwritten_while_another_is_saved(backend):
+    x, weights = torch.randn(5, 8, requires_grad=True), [torch.randn(8, 4), torch.randn(8, 4)]
+    first, second = merged_matmul(x, weights, backend=backend)
+    squares = second.square()
+    (first.mul_(2) + squares).sum().backward()
+    wanted = 2 * weights[0].sum(1) + 2 * x @ weights[1] @ weights[1].T
+    assert error(x.grad, wanted) < FP32_LIMIT
 
 
 def test_gradcheck_with_an_unused_result():
@@ -140,6 +218,37 @@ def test_a_merged_mlp_agrees_and_follows_its_optimizer(isa, merged_calls, make, 
         for optimizer in optimizers:
             optimizer.step()
     assert len(merged_calls) == (0 if batch == (512,) else 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", [((False, False), nn.SiLU), ((True, False), nn.GELU)], ids=str)
+def test_every_back_end_merges_an_mlp(backend, monkeypatch, dtype, form):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    plain, (x, dy) = Mlp(*form).to(dtype), torch.randn(2, 3, 14, 40, dtype=dtype)
+    merged = copy.deepcopy(plain)
+    merge_swiglu(merged, backend=backend)
+    with gemms_of(backend) as gemms:
+        merged(x)
+    assert len(gemms) == 1
+    wanted = layer_results(plain.double(), x.double(), dy.double())
+    limit = FP32_LIMIT if dtype == torch.float32 else 0.02
+    assert_within(layer_results(merged, x, dy), wanted, limit)
+    if dtype == torch.float32:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            assert_within(layer_results(merged, x, dy.bfloat16()), wanted, 0.02)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_few_tokens_do_not_repay_a_copy_of_the_weights(backend):
+    mlp, x = Mlp(), torch.randn(39, 40)
+    merge_swiglu(mlp, backend=backend)
+    with gemms_of(backend) as gemms:
+        wanted = mlp(x)
+        assert not gemms
+        both = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).detach()
+        mlp.gate_proj.weight.data, mlp.up_proj.weight.data = both.chunk(2)
+        assert error(mlp(x), wanted) < FP32_LIMIT
+    assert [storages(weights) for weights in gemms] == [storages([both])]
 
 
 def test_a_merged_mlp_behaves_like_any_module():

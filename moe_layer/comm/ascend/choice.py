@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
+from ...kernels import Rows
 from ...kernels.ascend import assertions, runtime
+from ..all_to_all import AllToAllPlan
 from ..counts import Counts
 from ..exchange import ExchangePlan, Shape
 from ..header import Settings
@@ -20,6 +22,7 @@ from . import communicator, limits
 from .distribute import Chunk, Distribute, has_repeats
 from .fused import Fused
 from .route_plan import RoutePlan
+from .standalone import Standalone
 
 # Where the vendor's inference engines use dispatch_v2, beside a batch that fits one call.
 _AUTO_MAX_LOCAL_EXPERTS = 24
@@ -88,6 +91,8 @@ class Offer:
         """None leaves the call to our own schedules."""
         fused, window = self.strategy == "fused", self._window(counts)
         obstacle = self._why_no_fused(counts) if fused else self._why_no_distribute(counts, window)
+        if obstacle is None and self.strategy == "auto":
+            obstacle = self._why_not_advised()
         if obstacle is None and self.strategy != "mc2" and not fits_workspace:
             obstacle = "they could outgrow workspace_bytes"
         if obstacle is not None:
@@ -102,6 +107,15 @@ class Offer:
             return Fused(routes, communicator.name_of(self.group, ids.device))
         opened = communicator.open_for(self.group, ids.device, window)
         return Distribute(routes, opened, self.shape.dtype, Chunk.all_of(ids, window, chunks))
+
+    def standalone(self, counts: Counts, plan: AllToAllPlan, rows: Rows) -> Standalone | None:
+        """For the public `dispatch_v2`: starts sending the rows, unless it is to send them."""
+        window = self._window(counts)
+        if obstacle := self._why_no_distribute(counts, window):
+            _log.debug("dispatch_v2: not the vendor's operators: %s", obstacle)
+            return None
+        opened = communicator.open_for(self.group, self.expert_ids.device, window)
+        return Standalone(opened, plan, self.expert_ids, rows)
 
     def _window(self, counts: Counts) -> limits.Window:
         """That of the open communicator, or the one to open it with."""
@@ -133,7 +147,10 @@ class Offer:
         if self.strategy != "mc2" and counts.most_tokens > window.chunk:
             return f"a rank has more than {window.chunk} tokens"
         if not counts.offered_by_all:
-            return "a token names an expert twice, or the communicator is otherwise in use"
+            return (
+                "a token names an expert twice, the communicator is otherwise in use, "
+                "or dispatch_v2 may need gradients"
+            )
         if not counts.most_tokens:
             return "there are no tokens"
         if window.hierarchical and not limits.allows_hierarchy(chip, shape):
@@ -144,8 +161,10 @@ class Offer:
             if self.strategy == "mc2":
                 raise ValueError(f"{self.transport.name}: {obstacle}")
             return obstacle
-        if self.strategy == "mc2":
-            return None
+        return None
+
+    def _why_not_advised(self) -> str | None:
+        chip, shape = self.chip, self.shape
         if chip != "950" and shape.local_experts > _AUTO_MAX_LOCAL_EXPERTS:
             return f"a rank has more than {_AUTO_MAX_LOCAL_EXPERTS} experts"
         if chip == "A2" and shape.ranks < _AUTO_MIN_A2_RANKS:

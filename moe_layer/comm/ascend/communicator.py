@@ -37,6 +37,8 @@ class Communicator:
     window: Window
     in_use: bool = False  # by a pass whose combines are not all waited for
     awaits_combine: bool = False
+    # Ends the round trip that the public `dispatch_v2` began, if it was the last to use this.
+    make_way: Callable[[], None] | None = None
 
     def launch(self, operator: Callable[[], T]) -> Handle[T]:
         """Queues an operator behind all work so far. Waiting holds up the caller's stream, not

@@ -72,6 +72,9 @@ class RoundTrip:
         values_TH: Tensor,
         dtype: torch.dtype,
     ) -> None:
+        if (make_way := communicator.make_way) is not None:
+            communicator.make_way = None
+            make_way()
         if communicator.awaits_combine:
             raise RuntimeError(
                 f"{transport.name}: an earlier dispatch_v2 was never combined, "
@@ -115,17 +118,20 @@ class RoundTrip:
         # The buffer is sized for the worst case, and must not be kept for backward.
         return rows[:height].clone()
 
-    def start_combine(self, rows: Tensor | None) -> Handle[Tensor]:
-        """Waiting gives each token's sum. Without `rows` it only closes the round trip."""
+    def start_combine(self, rows: Tensor | None, probs_TK: Tensor | None = None) -> Handle[Tensor]:
+        """Waiting gives each token's sum. Without `rows` it only closes the round trip. The
+        hierarchical algorithm takes no probs."""
         buffer = self._ones.new_empty(self._capacity, dtype=self._dtype)
         if rows is not None:
             buffer[: len(rows)] = rows
         self._communicator.awaits_combine = False
-        arguments = self._arguments | {"expert_scales": self._ones}
+        tokens, used, weights = self._tokens, self._chunk.used, self._ones
+        if probs_TK is not None and used is not None:
+            weights = self._chunk.padded(probs_TK.float()).where(used, 0)
+        arguments = self._arguments | {"expert_scales": weights}
         returning = self._communicator.launch(
             lambda: torch_npu().npu_moe_distribute_combine_v2(buffer, **arguments)
         )
-        tokens, used = self._tokens, self._chunk.used
         if used is None:
             return returning
         # Nothing is promised for a token without routes.

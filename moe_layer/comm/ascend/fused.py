@@ -7,10 +7,11 @@ transposed.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from ...kernels import Kernels, PackedWeights, Routes, Rows, Weights
-from ...kernels.ascend import grouped, permutation
+from ...kernels import Kernels, PackedWeights, Routes, Rows, TokenSums, Weights
+from ...kernels.ascend import grouped, permutation, routing
 from ...kernels.ascend.kernels import SortedRowKernels
 from ...kernels.ascend.runtime import torch_npu
 from ..exchange import Outgoing, Sums
@@ -32,6 +33,13 @@ class Fused:
         return _Exchange(self, direction, outgoing, sums)
 
 
+class _Leaving(TokenSums):
+    """The last product is made on its way back, so there is nothing to sum here."""
+
+    def accumulators(self) -> Tensor:
+        return torch.empty(0, self.shape[1], device=self.device)
+
+
 class _Kernels(SortedRowKernels):
     def __init__(self, first_weights: Weights) -> None:
         super().__init__()
@@ -39,10 +47,17 @@ class _Kernels(SortedRowKernels):
         self.arrived: tuple[Tensor, Tensor] | None = None  # rows, and their first product
         self.leaving: list[tuple[Rows, Weights]] = []
 
-    def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        return _Leaving(self, like, tokens, width)
+
+    def _project(
+        self, x_TD: Rows, weights_LND: Weights, routes: Routes, bias_LN: Tensor | None = None
+    ) -> Tensor:
         if self.arrived is None or x_TD is not self.arrived[0]:  # as when z is recomputed
-            return super()._project(x_TD, weights_LND, routes)
+            return super()._project(x_TD, weights_LND, routes, bias_LN)
         (_, product), self.arrived = self.arrived, None
+        if bias_LN is not None:
+            product += grouped.per_row(bias_LN, routes.offsets, len(product))
         return product
 
     def matmul_sum(
@@ -96,4 +111,4 @@ class _Exchange(RouteExchange):
         return Handle(lambda: returned)
 
     def _add(self, wave: int, returned: Tensor, row_sums: Tensor) -> None:
-        permutation.unpermute(returned, self._plan.leaving, row_sums)
+        row_sums += permutation.unpermute(returned, routing.places_of(self._plan.leaving))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...kernels import Int8Rows, Kernels, TokenSums, Weights
-from ...kernels.ascend import assert_on_device
+from ...kernels.ascend import assert_on_device, routing
 from ...kernels.ascend.kernels import SortedRowKernels
+from ...kernels.ascend.sums import HeldSums
 from ...torch_support import span
 from ..exchange import Arrival, Outgoing, Sums, Total
 from ..transport import Handle
@@ -18,16 +19,28 @@ from .route_plan import RoutePlan
 # The vendor does not promise the order of delivered rows, and another order would pair them with
 # the wrong weights. So a row's first values also travel with its numbers, and are compared.
 _MARKS = 4
-# Int8 values mean nothing under a smaller scale.
+# Int8 values mean nothing under a smaller scale, or under one that is not finite.
 _LEAST_SCALE = 1e-30
 
 
-def _marks(values: Tensor) -> Tensor:
+def marks_of(values: Tensor) -> Tensor:
     return values[:, :_MARKS].float().nan_to_num()
+
+
+def check_order(name: str, rows: Tensor, marks: Tensor, int8_scales: Tensor | None) -> None:
+    agree = marks == marks_of(rows)
+    if int8_scales is not None:
+        agree |= ~((int8_scales > _LEAST_SCALE) & (int8_scales < torch.inf))
+    message = f'{name}: torch_npu delivered rows in an unexpected order; use strategy="alltoall"'
+    assert_on_device(agree.all(), message)
 
 
 def _accumulators(total: Total) -> Tensor:
     return total.accumulators() if isinstance(total, TokenSums) else total
+
+
+def _values_of(total: Total) -> Tensor:
+    return total.total() if isinstance(total, HeldSums) else _accumulators(total)
 
 
 class RouteExchange(ABC):
@@ -53,7 +66,7 @@ class RouteExchange(ABC):
         tokens = plan.leaving.tokens
         numbers = [] if probs_TK is None else [plan.leaving.pick(probs_TK)[:, None]]
         numbers += [rows.scales[tokens, None]] if isinstance(rows, Int8Rows) else []
-        numbers += [_marks(self._values)[tokens]]
+        numbers += [marks_of(self._values)[tokens]]
         self._numbers = plan.send(torch.cat(numbers, dim=1), f"{direction} dispatch")
 
     def kernels(self, usual: Kernels, first_weights: Weights) -> Kernels:
@@ -80,12 +93,7 @@ class RouteExchange(ABC):
         probs, scales, marks = numbers.tensor_split(
             [int(self._weighted), self._weighted + self._int8], dim=1
         )
-        agree = marks == _marks(rows)
-        assert_on_device(
-            (agree | ~(scales > _LEAST_SCALE) if self._int8 else agree).all(),
-            f"{self._plan.transport.name}: torch_npu delivered rows in an unexpected order; "
-            'use strategy="alltoall"',
-        )
+        check_order(self._plan.transport.name, rows, marks, scales if self._int8 else None)
         operand = Int8Rows(rows, scales[:, 0].contiguous(), self._rotated) if self._int8 else rows
         return (
             Arrival(operand, probs, self._plan.routes(wave)) if self._weighted else Arrival(operand)
@@ -98,10 +106,10 @@ class RouteExchange(ABC):
 
     def start_combine(self, wave: int, results: Sequence[Total]) -> None:
         with span(f"{self._direction} combine: start"):
-            rows = None if self._row_sums is None else _accumulators(results[0])
+            rows = None if self._row_sums is None else _values_of(results[0])
             self._returning.append((wave, self._send_back(wave, rows)))
         if self._route_sums is not None:
-            self._route_results.append(_accumulators(results[-1]))
+            self._route_results.append(_values_of(results[-1]))
             if wave == self.waves - 1:
                 phase = f"{self._direction} combine"
                 self._numbers_returning = self._plan.send_back(self._route_results, phase)
@@ -114,4 +122,4 @@ class RouteExchange(ABC):
             if self._row_sums is not None:
                 self._add(wave, returned, self._row_sums)
         if not leave and self._route_sums is not None and self._numbers_returning is not None:
-            self._plan.leaving.put(self._route_sums, self._numbers_returning.wait()[:, 0])
+            routing.put(self._plan.leaving, self._route_sums, self._numbers_returning.wait()[:, 0])

@@ -4,6 +4,7 @@ The operators round each result to its own dtype. With 16-bit weights that dtype
 fp32 weights, int8 products and sums of rows are kept in fp32, at some cost in speed.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,13 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import merged
 from ..activation import Activation
 from ..int8 import Int8Rows
-from ..matrices import PackedWeights, Stack, Weights, shape_proxy, store_sums
+from ..matrices import PackedWeights, Stack, Weights, shape_proxy, stacked_view, store_sums
 from ..protocol import Kernels, OuterProduct, Rows
 from ..reference import ReferenceKernels, saved_z
 from ..routes import Routes
-from . import grouped, permutation, quantization, runtime
+from ..sums import TokenSums
+from . import assertions, grouped, permutation, quantization, routing, runtime
+from .sums import HeldSums
 
 _SWIGLU = Activation.named("swiglu")
 _REFERENCE = ReferenceKernels()
@@ -44,39 +48,74 @@ def _operands(term: OuterProduct) -> tuple[Tensor, Tensor, Tensor]:
     return left, right, term.offsets
 
 
-def _gemm(rows: Rows, weights: Weights, offsets: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """The grouped GEMM, in `dtype` or wider. Without one, the result has the dtype of floating
-    rows, or for int8 rows is as wide as the weights."""
+def _gemm(
+    rows: Rows,
+    weights: Weights,
+    offsets: Tensor,
+    dtype: torch.dtype | None = None,
+    bias_LN: Tensor | None = None,
+) -> Tensor:
+    """The grouped GEMM, in `dtype` or wider, or without one in `product_dtype`."""
     height = len(rows if isinstance(rows, Tensor) else rows.values)
+    dtype = dtype or grouped.product_dtype(rows, weights)
     if isinstance(rows, Tensor):
-        dtype = torch.promote_types(rows.dtype, dtype or rows.dtype)
+        dtype = torch.promote_types(rows.dtype, dtype)
     else:
-        dtype = quantization.working_dtype(dtype or shape_proxy(weights).dtype)
+        dtype = quantization.working_dtype(dtype)
     if not height:
         return offsets.new_empty(0, weights.shape[1], dtype=dtype)
     if not grouped.fits(weights.shape):
         live = _REFERENCE.matmul(rows, weights, offsets, dtype)
-        return F.pad(live, (0, 0, 0, height - len(live)))
+        result = F.pad(live, (0, 0, 0, height - len(live)))
+        return result if bias_LN is None else result.add_(grouped.per_row(bias_LN, offsets, height))
 
     if isinstance(weights, PackedWeights):
-        packed = Int8Rows(weights.values, weights.scales, weights.rotated)
         if isinstance(rows, Int8Rows) and not weights.transposed:
-            return grouped.int8_matmul(rows, packed, offsets, dtype)
-        weights = quantization.dequantize(packed, dtype).mT
+            return grouped.int8_matmul(rows, weights, offsets, dtype, bias_LN)
+        weights = quantization.dequantize(grouped.rows_of(weights), dtype).mT
     if isinstance(rows, Tensor):
-        return grouped.float_matmul(rows.to(dtype), weights, offsets)
+        return grouped.float_matmul(rows.to(dtype), weights, offsets, bias_LN)
     packed = quantization.quantize_weights(weights, rows.rotated)
-    return grouped.int8_matmul(rows, packed, offsets, dtype)
+    return grouped.int8_matmul(rows, packed, offsets, dtype, bias_LN)
+
+
+def _in_place(out_LND: Stack) -> tuple[Tensor, bool] | None:
+    """The gradients as one contiguous fp32 tensor, if they lie so, and whether it has the last
+    expert first. Megatron lays out its buffers in that order."""
+    if shape_proxy(out_LND).dtype != torch.float32:
+        return None
+    if isinstance(out_LND, Tensor):
+        return (out_LND, False) if out_LND.is_contiguous() else None
+    for is_reversed in (False, True):
+        if (stack := stacked_view(list(out_LND)[:: -1 if is_reversed else 1])) is not None:
+            return stack, is_reversed
+    return None
+
+
+def _reversed(term: OuterProduct) -> OuterProduct:
+    """With the last expert's rows first. Spare rows stay at the end."""
+    left, right, offsets, *gathers = term
+    height = len(left if term.left_gather is None else term.left_gather)
+    rows = (offsets[-1] - 1 - routing.counting(height, offsets.device)).clamp_(min=0)
+    flipped = (rows if gather is None else gather.index_select(0, rows) for gather in gathers)
+    return OuterProduct(left, right, offsets[-1] - offsets.flip(0), *flipped)
 
 
 class AscendKernels(Kernels):
-    """Permute, grouped GEMM, activation and unpermute, each as an operator of torch_npu."""
+    """Routing, permute, grouped GEMM, activation and unpermute, as operators of torch_npu."""
 
     name = "ascend"
     supports_padded_rows = True
 
     def __init__(self) -> None:
         self.description = f"ascend ({runtime.chip()})"
+        self._tiles_packs = True
+
+    def beside_transfers(self) -> Kernels:
+        """A pack that is made while rows travel serves one call, and would not repay its tiling."""
+        twin = copy.copy(self)
+        twin._tiles_packs = False
+        return twin
 
     def invariant_form(self) -> Kernels:
         return InvariantKernels()
@@ -92,17 +131,54 @@ class AscendKernels(Kernels):
 
     def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
         rows, like = quantization.quantize_weights(weights_LND, rotate), shape_proxy(weights_LND)
-        return PackedWeights(
+        pack = PackedWeights(
             rows.values, rows.scales, like.shape, like.dtype, self.description, rotate, gated
         )
+        return grouped.tiled(pack) if self._tiles_packs else pack
 
     def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
-        return _REFERENCE.unpack(weights_LND, expert)
+        rows = grouped.rows_of(weights_LND)
+        return Int8Rows(rows.values[expert].contiguous(), rows.scales[expert].float(), rows.rotated)
+
+    def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
+        return routing.top_k(scores_TE, k)
+
+    def count_routes(self, expert_ids: Tensor, num_experts: int) -> Tensor:
+        return routing.count_routes(expert_ids, num_experts)
+
+    def over_capacity(self, expert_ids: Tensor, capacity: Tensor, num_experts: int) -> Tensor:
+        return routing.over_capacity(expert_ids, capacity, num_experts)
+
+    def sort_routes(self, expert_ids: Tensor, num_experts: int, spare: bool = False) -> Routes:
+        routes = routing.sort_routes(expert_ids, num_experts)
+        return routes if spare else routes.without_spare_rows(int(routes.offsets[-1]))
+
+    def put(self, routes: Routes, table_TK: Tensor, values_R: Tensor) -> None:
+        routing.put(routes, table_TK, values_R)
+
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        return HeldSums(self, like, tokens, width)
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
     ) -> None:
-        permutation.add_rows(rows_RD, slots_TK, probs_TK, sums_TD)
+        places = permutation.places_past(slots_TK, len(rows_RD))
+        sums_TD += permutation.unpermute(rows_RD, places, probs_TK)
+
+    def sum_rows_backward(
+        self,
+        dy_TD: Tensor,
+        slots_TK: Tensor,
+        probs_TK: Tensor | None,
+        height: int | None,
+        rows_RD: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        # The operator reads the rows even where only their own gradient is wanted.
+        rows = dy_TD.new_empty(height or 0, dy_TD.shape[1]) if rows_RD is None else rows_RD
+        if not permutation.has_unpermute_backward(slots_TK, len(rows)):
+            return super().sum_rows_backward(dy_TD, slots_TK, probs_TK, height, rows_RD)
+        drows, dprobs = permutation.unpermute_backward(dy_TD, slots_TK, probs_TK, rows)
+        return None if height is None else drows, None if rows_RD is None else dprobs
 
     def matmul(
         self,
@@ -114,16 +190,80 @@ class AscendKernels(Kernels):
     ) -> Tensor:
         return _gemm(permutation.gather(rows, gather_R), weights_LND, offsets, dtype).to(dtype)
 
-    def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
+    def merged_matmul(
+        self, rows: Rows, weights: Sequence[Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Never by a gather, which here would copy the rows. Weights that must be quantised anyway
+        are joined in int8."""
+        if (
+            isinstance(rows, Tensor)
+            and rows.dtype == dtype
+            and grouped.takes_separately(rows, weights)
+        ):
+            return grouped.separate_matmuls(rows, weights)
+        widths = [len(matrix) for matrix in weights]
+        whole: Weights
+        if isinstance(rows, Tensor):
+            whole = merged.joined(weights)[None]
+        else:
+            each = [quantization.quantize_weights(w[None], rows.rotated) for w in weights]
+            values = torch.cat([matrix.values for matrix in each], dim=1)
+            scales = torch.cat([matrix.scales for matrix in each], dim=1)
+            form = values.shape, weights[0].dtype, self.description, rows.rotated
+            whole = PackedWeights(values, scales, *form, gated=False)
+        return merged.split_product(self, rows, whole, widths, dtype)
+
+    def gated_linear(
+        self,
+        x_TH: Tensor,
+        gate_IH: Tensor,
+        up_IH: Tensor,
+        bias_Z: Tensor | None,
+        activation: Activation,
+        keeps_z: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """In 16 bits, one launch writes all of gate and then all of up, and SwiGLU splits that
+        along its rows. So neither the weights nor the results are concatenated."""
+        if not grouped.takes_separately(x_TH, [gate_IH, up_IH]):
+            return super().gated_linear(x_TH, gate_IH, up_IH, bias_Z, activation, keeps_z)
+        (z,) = grouped.separate_matmuls(x_TH, [gate_IH, up_IH], bias_Z, stacked=True)
+        halves = z.view(2, len(x_TH), -1)
+        if activation == _SWIGLU:
+            hidden = runtime.torch_npu().npu_swiglu(z, 0)
+        else:
+            hidden = activation.curve_of(halves[0]).mul_(halves[1])
+        return hidden, halves.transpose(0, 1) if keeps_z else None
+
+    def reads_in_place(self, dtype: torch.dtype, gate_IH: Tensor, up_IH: Tensor) -> bool:
+        return dtype.itemsize == 2 or super().reads_in_place(dtype, gate_IH, up_IH)
+
+    def gating_backward(
+        self, gate: Tensor, up: Tensor, gradient: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        if activation != _SWIGLU or (z := stacked_view([gate, up])) is None:
+            return super().gating_backward(gate, up, gradient, activation)
+        dz = runtime.torch_npu().npu_swiglu_backward(gradient.contiguous(), z.flatten(0, 1), 0)
+        return dz[: len(gate)], dz[len(gate) :]
+
+    def _sorted(self, x_TD: Rows, routes: Routes) -> Rows:
+        return permutation.permute(x_TD, routes)
+
+    def _project(
+        self, x_TD: Rows, weights_LND: Weights, routes: Routes, bias_LN: Tensor | None = None
+    ) -> Tensor:
         """[R, N]: each route's token times its expert's weights, transposed."""
-        return _gemm(permutation.permute(x_TD, routes), weights_LND, routes.offsets, None)
+        return _gemm(self._sorted(x_TD, routes), weights_LND, routes.offsets, None, bias_LN)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        products = _gemm(rows_RD, weights_LND, routes.offsets, None)
-        dtype = torch.float32 if shape_proxy(weights_LND).dtype == torch.float32 else products.dtype
-        permutation.unpermute(products.to(dtype), routes, sums_TN)
+        if grouped.sums_its_rows(rows_RD, weights_LND, routes):
+            assert isinstance(rows_RD, Int8Rows)
+            assert isinstance(weights_LND, PackedWeights)
+            sums_TN += grouped.matmul_and_sum(rows_RD, weights_LND, routes)
+        else:
+            products = grouped.widened(_gemm(rows_RD, weights_LND, routes.offsets), weights_LND)
+            sums_TN += permutation.unpermute(products, routing.places_of(routes))
 
     def gate_up(
         self,
@@ -137,16 +277,21 @@ class AscendKernels(Kernels):
         term_RZ: Tensor | None = None,
         z_out: Tensor | None = None,
     ) -> tuple[Rows, Tensor | None]:
-        z = self._project(x_TH, weights_LZH, routes)
-        if bias_LZ is not None:
-            z += grouped.per_row(bias_LZ, routes.offsets, len(z))
-        if term_RZ is not None:
-            z += term_RZ
-        hidden, kept = _activated(activation, z), saved_z(z, z_dtype, z_out)
-        if isinstance(x_TH, Tensor):
-            return hidden.mul_(probs_R[:, None]), kept
+        needs_z = z_dtype is not None or bias_LZ is not None or term_RZ is not None
+        if not needs_z and activation == _SWIGLU and grouped.has_swiglu_quant(x_TH, weights_LZH):
+            tokens, kept = self._sorted(x_TH, routes), None
+            assert isinstance(tokens, Int8Rows)
+            assert isinstance(weights_LZH, PackedWeights)
+            rows = grouped.swiglu_quant(tokens, weights_LZH, routes.offsets)
+        else:
+            z = self._project(x_TH, weights_LZH, routes, bias_LZ)
+            if term_RZ is not None:
+                z += term_RZ
+            hidden, kept = _activated(activation, z), saved_z(z, z_dtype, z_out)
+            if isinstance(x_TH, Tensor):
+                return hidden.mul_(probs_R[:, None]), kept
+            rows = self.quantize(hidden, x_TH.rotated)
         # A route's weight only changes its scale, which saves a pass over the rows.
-        rows = self.quantize(hidden, x_TH.rotated)
         return Int8Rows(rows.values, rows.scales * probs_R, rows.rotated), kept
 
     def down_backward(
@@ -162,10 +307,10 @@ class AscendKernels(Kernels):
         incoming = self._project(dy_TH, weights_LIH, routes)
         if term_RI is not None:
             incoming += term_RI
-        z, probs = z_RZ.to(incoming.dtype).contiguous(), probs_R[:, None]
+        z = z_RZ.to(incoming.dtype).contiguous()
         hidden = _activated(activation, z)
-        dprobs = (incoming.float() * hidden).sum(1)
-        return _activation_backward(activation, z, incoming.mul_(probs)), hidden.mul_(probs), dprobs
+        incoming, dprobs = permutation.weigh_and_dot(incoming, hidden, probs_R)
+        return _activation_backward(activation, z, incoming), hidden.mul_(probs_R[:, None]), dprobs
 
     def weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool
@@ -175,8 +320,9 @@ class AscendKernels(Kernels):
             return
         like = shape_proxy(out_LND)
         terms = [t for t in terms if len(t.left if t.left_gather is None else t.left_gather)]
-        if isinstance(out_LND, Tensor) and like.dtype == torch.float32 and like.is_contiguous():
-            sums = out_LND if accumulate else out_LND.zero_()
+        if in_place := _in_place(out_LND):
+            sums = in_place[0] if accumulate else in_place[0].zero_()
+            terms = list(map(_reversed, terms)) if in_place[1] else terms
         elif len(terms) == 1 and not accumulate and terms[0].left.dtype == like.dtype:
             store_sums(grouped.outer_product(*_operands(terms[0])), out_LND, accumulate)
             return
@@ -184,7 +330,7 @@ class AscendKernels(Kernels):
             sums = like.new_zeros(like.shape, dtype=torch.float32)
         for term in terms:
             grouped.add_outer_product(sums, *_operands(term))
-        if sums is not out_LND:
+        if not in_place:
             store_sums(sums, out_LND, accumulate)
 
     def int8_weight_gradient(
@@ -198,17 +344,30 @@ class AscendKernels(Kernels):
 class SortedRowKernels(AscendKernels):
     """For rows that the vendor's dispatch has sorted by expert already, so nothing is permuted."""
 
-    def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
-        return _gemm(x_TD, weights_LND, routes.offsets, None)
+    def _sorted(self, x_TD: Rows, routes: Routes) -> Rows:
+        return x_TD
+
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        return _SortedRowSums(self, like, tokens, width)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
     ) -> None:
-        sums_TN += _gemm(rows_RD, weights_LND, routes.offsets, None)
+        sums_TN += _gemm(rows_RD, weights_LND, routes.offsets)
+
+
+class _SortedRowSums(HeldSums):
+    def _by_token(self, rows_RD: Tensor, routes: Routes) -> Tensor:
+        return rows_RD
 
 
 def kernels_for(device: torch.device) -> AscendKernels:
     return AscendKernels()
+
+
+class _SumsInOrder(TokenSums):
+    def result(self) -> Tensor:
+        return assertions.spoil_if_failed(super().result())
 
 
 class InvariantKernels(AscendKernels):
@@ -251,8 +410,13 @@ class InvariantKernels(AscendKernels):
             rows, self._weights_operand(weights_LND, rows), offsets, dtype, gather_R
         )
 
-    def _project(self, x_TD: Rows, weights_LND: Weights, routes: Routes) -> Tensor:
-        return super()._project(x_TD, self._weights_operand(weights_LND, x_TD), routes)
+    def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
+        return _SumsInOrder(self, like, tokens, width)
+
+    def _project(
+        self, x_TD: Rows, weights_LND: Weights, routes: Routes, bias_LN: Tensor | None = None
+    ) -> Tensor:
+        return super()._project(x_TD, self._weights_operand(weights_LND, x_TD), routes, bias_LN)
 
     def matmul_sum(
         self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor

@@ -1,5 +1,6 @@
-"""Tokens to sorted rows and back, by the vendor's permute and unpermute."""
+"""Tokens to sorted rows, and back by the vendor's unpermute."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -7,14 +8,15 @@ from ..int8 import Int8Rows
 from ..protocol import Rows
 from ..reference import ReferenceKernels
 from ..routes import Routes
-from .runtime import torch_npu
+from .routing import SortedRoutes, counting, init_routing, ones
+from .runtime import chip, torch_npu
 
 _MAX_TOP_K = 512
 _MAX_SLOTS = 16_777_214
 
 
 def _fits(num_tokens: int, top_k: int) -> bool:
-    return top_k <= _MAX_TOP_K and num_tokens * top_k <= _MAX_SLOTS
+    return top_k <= _MAX_TOP_K and 0 < num_tokens * top_k <= _MAX_SLOTS
 
 
 def gather(rows: Rows, places: Tensor | None) -> Rows:
@@ -27,42 +29,71 @@ def gather(rows: Rows, places: Tensor | None) -> Rows:
 
 
 def permute(x_TD: Rows, routes: Routes) -> Rows:
-    """Each route's token. The operator reads a token once for all its routes, but sorts every slot
-    anew, so it is left out where few slots are used. Before the 950 it takes no int8."""
-    shape = routes.num_tokens, routes.top_k
-    if isinstance(x_TD, Int8Rows) or 2 * len(routes) < shape[0] * shape[1] or not _fits(*shape):
+    """Each route's token. The operator reads a token once for all its routes, and brings its scale
+    along. But it writes a row for every slot, so it serves only routes that have one."""
+    if not isinstance(routes, SortedRoutes) or len(routes) < routes.keys_TK.numel():
         return gather(x_TD, routes.tokens)
-    slots = routes.slots
-    keys = slots.where(slots >= 0, len(routes)).int()
-    return torch_npu().npu_moe_token_permute(x_TD.contiguous(), keys, len(routes))[0]
+    keys, groups = routes.keys_TK, len(routes.offsets)
+    if isinstance(x_TD, Tensor):
+        return init_routing(x_TD, keys, groups)[0]
+    values, _, _, scales = init_routing(x_TD.values, keys, groups, x_TD.scales)
+    return Int8Rows(values, scales, x_TD.rotated)
 
 
-def add_rows(
-    rows_RD: Tensor,
-    slots_TK: Tensor,
-    probs_TK: Tensor | None,
-    sums_TD: Tensor,
-    last_is_zero: bool = False,
-) -> None:
-    """Combine by the vendor's unpermute. That knows no unused slots, so they point at a row of
-    zeros. One is appended, at the price of a copy, unless `last_is_zero` promises that the last row
-    is zero whenever a slot is unused."""
-    if not len(rows_RD) or not slots_TK.numel():
-        return
-    if not _fits(*slots_TK.shape):
-        ReferenceKernels().sum_rows(rows_RD, slots_TK, probs_TK, sums_TD)
-        return
-    rows = rows_RD.contiguous() if last_is_zero else F.pad(rows_RD, (0, 0, 0, 1)).contiguous()
-    used = slots_TK >= 0
-    places = slots_TK.where(used, len(rows) - 1).int().flatten()
-    probs = used.float() if probs_TK is None else probs_TK.float().where(used, 0)
-    sums_TD += torch_npu().npu_moe_token_unpermute(rows, places, probs.contiguous())
+def places_past(slots_TK: Tensor, rows: int) -> Tensor:
+    """From slots to what `unpermute` takes."""
+    return slots_TK.where(slots_TK >= 0, rows).int()
 
 
-def unpermute(rows_RD: Tensor, routes: Routes, sums_TD: Tensor) -> None:
-    """Adds each row to its token's sums. It may overwrite the rows."""
-    # With a row for every slot, the last row is spare just when some slot is unused.
-    whole = len(routes) == routes.num_tokens * routes.top_k
-    if whole:
-        rows_RD[-1:].masked_fill_(routes.offsets[-1] < len(routes), 0)
-    add_rows(rows_RD, routes.slots, None, sums_TD, last_is_zero=whole)
+def _weights(places_TK: Tensor, probs_TK: Tensor | None) -> Tensor:
+    if probs_TK is None:
+        return ones(places_TK.numel(), places_TK.device).view(places_TK.shape)
+    return probs_TK.float().contiguous()
+
+
+def unpermute(rows_RD: Tensor, places_TK: Tensor, probs_TK: Tensor | None = None) -> Tensor:
+    """[T, D]: each token's weighted rows, summed in fp32 and rounded to their dtype. A place past
+    the last row adds nothing."""
+    height, width = rows_RD.shape
+    if not height or not _fits(*places_TK.shape):
+        sums = rows_RD.new_zeros(len(places_TK), width, dtype=torch.float32)
+        slots = places_TK.where(places_TK < height, -1)
+        ReferenceKernels().sum_rows(rows_RD, slots, probs_TK, sums)
+        return sums.to(rows_RD.dtype)
+    if chip() == "950":  # whose kernel skips no slot, so the unused ones get a row of zeros
+        probs_TK = None if probs_TK is None else probs_TK.where(places_TK < height, 0)
+        rows_RD, places_TK = F.pad(rows_RD, (0, 0, 0, 1)), places_TK.clamp(max=height)
+    return torch_npu().npu_moe_token_unpermute(
+        rows_RD.contiguous(), places_TK.flatten(), _weights(places_TK, probs_TK)
+    )
+
+
+def unpermute_backward(
+    dy_TD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, rows_RD: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the rows and of the probs, in one pass."""
+    height = len(rows_RD)
+    places = places_past(slots_TK, height).flatten()
+    drows, dprobs = torch_npu().npu_moe_token_unpermute_grad(
+        rows_RD.contiguous(), dy_TD.contiguous(), places, _weights(slots_TK, probs_TK)
+    )
+    # The operator does not write the rows that no slot names.
+    named = places.new_zeros(height + 1).scatter_(0, places.long(), 1)
+    return drows.masked_fill_(named[:height, None] == 0, 0), dprobs.where(slots_TK >= 0, 0)
+
+
+def has_unpermute_backward(slots_TK: Tensor, height: int) -> bool:
+    return height > 0 and _fits(*slots_TK.shape) and chip() != "950"
+
+
+def weigh_and_dot(gradient_RD: Tensor, rows_RD: Tensor, probs_R: Tensor) -> tuple[Tensor, Tensor]:
+    """probs * gradient, and each row's dot product with it in fp32. That is unpermute's gradient
+    where each token has one row, so one pass gives both."""
+    if not _fits(len(rows_RD), 1):
+        return gradient_RD * probs_R[:, None].to(rows_RD.dtype), (
+            gradient_RD.float() * rows_RD
+        ).sum(1)
+    weighted, dots = torch_npu().npu_moe_token_unpermute_grad(
+        rows_RD, gradient_RD, counting(len(rows_RD), rows_RD.device), probs_R.float()[:, None]
+    )
+    return weighted, dots[:, 0]

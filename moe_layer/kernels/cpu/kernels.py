@@ -235,8 +235,7 @@ class CpuKernels(Kernels):
         activation: Activation,
         keeps_z: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        """`gate_up` of a dense layer, whose gate and up weights are two tensors. Results are in
-        x's dtype. It is outside the protocol: elsewhere the layer's own forward is as fast."""
+        """The native kernel reads both weights where they lie."""
         tokens, width = len(x_TH), len(gate_IH)
         hidden = _empty(tokens, width, dtype=x_TH.dtype)
         z = _empty(tokens, 2 * width, dtype=x_TH.dtype) if keeps_z else None

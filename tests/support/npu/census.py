@@ -28,7 +28,7 @@ _SMALL = *FLOATS, torch.int32, torch.int8, torch.uint8
 _ON_AI_CORES = {
     **dict.fromkeys(["sort", "argsort", "topk"], FLOATS),
     **dict.fromkeys(["searchsorted", "bincount", "__rshift__", "bitwise_right_shift"], ()),
-    **dict.fromkeys(["scatter", "scatter_add", "floor_divide", "div_floor"], _SMALL),
+    **dict.fromkeys(["scatter", "scatter_add", "floor_divide", "div_floor", "pow"], _SMALL),
     **dict.fromkeys(["index_add", "cumsum"], (*FLOATS, torch.int32)),
     "constant_pad_nd": (*FLOATS, torch.int32, torch.int8),
     "masked_fill": (*FLOATS, torch.int32, torch.int8, torch.bool),

@@ -227,14 +227,6 @@ def _check_slots(table):
     require(0 < table.numel() < 16_777_215, "between 1 and 16777214 slots")
 
 
-def npu_moe_token_permute(tokens, indices, num_out_tokens=None):
-    require(tokens.dtype in FLOATS and len(tokens) == len(indices), "floating tokens")
-    require(indices.dtype in (torch.int32, torch.int64) and indices.min() >= 0, "integer ids")
-    _check_slots(indices)
-    order = indices.flatten().argsort(stable=True)
-    return tokens[order[: num_out_tokens or None] // indices.shape[1]], order.argsort().int()
-
-
 def npu_moe_init_routing_v2(
     x, ids, *, expert_num, active_expert_range, expert_tokens_num_flag, scale=None
 ):
@@ -291,7 +283,6 @@ OPERATORS = [
     npu_swiglu,
     npu_swiglu_backward,
     npu_moe_init_routing_v2,
-    npu_moe_token_permute,
     npu_moe_token_unpermute,
     npu_moe_token_unpermute_grad,
 ]

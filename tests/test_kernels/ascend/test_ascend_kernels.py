@@ -1,9 +1,13 @@
 """What the shared tests leave open on one NPU: its 16-bit paths, and shapes beyond its limits."""
 
+import copy
+import functools
+import itertools
+
 import pytest
 import torch
 from support.npu import target
-from support.npu.rules import LimitError
+from support.npu.rules import LimitError, state
 from support.oracle import (
     FP32_LIMIT,
     INT8_FULL_LIMIT,
@@ -12,9 +16,14 @@ from support.oracle import (
     assert_same_bits,
     assert_within,
     error,
+    layer_results,
+    loop_layer_results,
+    small_config,
 )
 
-from moe_layer.kernels import OuterProduct, WeightList, select
+import moe_layer
+from moe_layer.functional import token_unpermute
+from moe_layer.kernels import OuterProduct, Routes, WeightList, routing, select
 from moe_layer.kernels.ascend import quantization, runtime
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -39,9 +48,17 @@ def test_a_step_runs_on_the_vendors_operators():
         "grouped_matmul": 6,
         "swiglu": 2,
         "swiglu_backward": 1,
-        "moe_token_permute": 1,
+        "moe_init_routing_v2": 2,
         "moe_token_unpermute": 2,
+        "moe_token_unpermute_grad": 1,
     }
+
+
+@pytest.fixture(params=[pytest.param(c, marks=target.needs([c])) for c in ("A2", "A3", "950")])
+def chip(request):
+    target.use_chip(request.param)
+    yield request.param
+    target.use_chip("A2")
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
@@ -65,26 +82,31 @@ def test_int8_full_leaves_only_the_weight_gradients_in_sixteen_bits(dtype, monke
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("precision", ["float", "int8", "int8_full"])
-def test_zero_nan_and_unused_rows_keep_to_themselves(dtype, precision):
-    problem = Problem.make(40, 200, 70, dtype=dtype)
+@pytest.mark.parametrize(
+    ("hidden", "width", "rotate"), [(200, 70, True), (256, 128, True), (208, 144, False)]
+)
+def test_zero_nan_and_unused_rows_keep_to_themselves(chip, dtype, precision, hidden, width, rotate):
+    """The last two sizes are within the limits of `npu_rotate_quant`."""
+    problem = Problem.make(40, hidden, width, dtype=dtype)
+    run = functools.partial(target.run, problem, precision=precision, rotate=rotate)
     problem.leaves["x"][0], problem.ids[1], problem.ids[2, 0] = 0, -1, -1
     problem.leaves["down"][1, 5] = 0
-    clean = target.run(problem, precision=precision)
+    clean = run()
     assert_within(clean, problem.wanted(), INT8_FULL_LIMIT if "full" in precision else INT8_LIMIT)
     assert not clean["y"][:2].any()
     problem.leaves["x"][1] = problem.dy[1] = problem.leaves["probs"][2, 0] = torch.nan
-    assert_same_bits(target.run(problem, precision=precision), clean)
+    assert_same_bits(run(), clean)
 
     problem.leaves["x"][3, 1], problem.leaves["x"][5, 199] = torch.nan, -torch.inf
     problem.leaves["probs"][7, 1] = torch.nan
-    y = target.run(problem, precision=precision)["y"]
+    y = run()["y"]
     finite = y.isfinite().all(1)
     assert (~finite).nonzero().flatten().tolist() == [3, 5, 7]
     assert torch.equal(y[finite], clean["y"][finite])
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-@pytest.mark.parametrize("depth", [7, 128, 383])
+@pytest.mark.parametrize("depth", [7, 128, 383, 512])
 def test_the_rotation_is_that_of_the_other_back_ends(dtype, depth):
     rows = normal(50, depth, dtype=dtype)
     got, wanted = kernels().quantize(rows, True), ReferenceKernels().quantize(rows.cpu(), True)
@@ -128,9 +150,146 @@ def test_separate_sixteen_bit_matrices_multiply_and_accumulate(experts, buffer_d
     assert error(torch.stack(list(buffers)).cpu(), stacked.cpu() + 2 * left.mT @ right) < limit
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_gradient_buffers_that_lie_together_are_added_to_in_place(step, monkeypatch):
+    offsets = torch.tensor([0, 2, 2, 7], device=target.device())
+    x, dy, memory = normal(5, 10), normal(9, 6), normal(4, 6, 10, dtype=torch.float32)
+    dy[7:] = torch.nan  # spare rows
+    terms = [OuterProduct(dy, x, offsets, None, torch.randint(5, (9,)).to(target.device()))]
+    buffers = WeightList(memory[1:].unbind()[::step])
+    wanted = torch.stack(list(buffers))
+    ReferenceKernels().weight_gradient(terms, wanted, accumulate=True)
+    monkeypatch.setattr(torch.Tensor, "new_zeros", None)
+    kernels().weight_gradient(terms, buffers, accumulate=True)
+    assert error(torch.stack(list(buffers)).cpu(), wanted.cpu()) < FP32_LIMIT
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("precision", ["float", "int8"])
+def test_the_matmul_adds_the_bias(dtype, precision):
+    problem = Problem.make(30, 128, 128, dtype=dtype, bias=True)
+    limit = 2**-7 if precision == "float" else INT8_LIMIT
+    assert_within(target.run(problem, precision=precision), problem.wanted(), limit)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k"), [(0, 4, 2), (9, 1, 1), (300, 70, 8), (3, 10240, 2)]
+)
+def test_routing_is_torchs(tokens, experts, k):
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0])
+    scores = odd[torch.randint(len(odd), (tokens, experts))]
+    assert torch.equal(
+        kernels().top_k(scores.to(target.device()), k).cpu(), routing.top_k(scores, k)
+    )
+
+    ids = torch.randint(-3, experts + 3, (k, tokens)).T
+    for spare in (False, True):
+        got = kernels().sort_routes(ids.to(target.device()), experts, spare)
+        wanted = Routes.sort(ids, experts, spare)
+        rows = int(wanted.offsets[-1])
+        assert got.offsets.tolist() == wanted.offsets.tolist()
+        assert got.order[:rows].tolist() == wanted.order[:rows].tolist()
+        assert (len(got), got.slots.tolist()) == (len(wanted), wanted.slots.tolist())
+
+
+def test_backward_does_without_what_the_sort_left_on_the_order():
+    problem = Problem.make(40, dtype=torch.bfloat16)
+    problem.ids[::3, 1] = -1
+    for options in ({}, {"strategy": "fused", "workspace_bytes": 20_000}):
+        wanted = target.run(problem, **options)
+        assert_within(wanted, problem.wanted(), INT8_LIMIT)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+            assert_same_bits(target.run(problem, **options), wanted)
+
+
+def test_unpermute_has_a_gradient_for_rows_and_slots_that_are_not_used(chip):
+    rows, probs = normal(5, 8).requires_grad_(), normal(3, 2, dtype=torch.float32).requires_grad_()
+    indices, dy = torch.tensor([3, -1, 0, 1, -1, -1], device=target.device()), normal(3, 8)
+    dy[2] = torch.nan
+    with target.counting_calls() as calls:
+        got, wanted = (
+            torch.autograd.grad(
+                token_unpermute(rows, indices, probs, backend=name), [rows, probs], dy
+            )
+            for name in ("ascend", "reference")
+        )
+    assert calls["moe_token_unpermute_grad"] == (chip != "950")
+    torch.testing.assert_close(got, wanted)
+
+
+def frozen_layer(release=False, **options):
+    sizes = {"hidden_size": 256, "expert_size": 128, "precision": "int8", "backend": "ascend"}
+    layer = moe_layer.MoELayer(
+        small_config(**sizes | options), None, target.device(), torch.bfloat16
+    )
+    x, dy = normal(2, 30, 256)
+    wanted = loop_layer_results(copy.deepcopy(layer).cpu(), x.cpu(), dy.cpu())
+    moe_layer.freeze(layer, release=release)
+    return layer, x, dy, wanted
+
+
+@pytest.mark.parametrize(
+    ("release", "rotate", "top_k"), list(itertools.product([False, True], [False, True], [2, 3]))
+)
+def test_kept_packs_are_tiled_and_take_the_fused_matmuls(chip, release, rotate, top_k):
+    layer, x, dy, wanted = frozen_layer(release, rotate=rotate, top_k=top_k)
+    is_tiled = chip != "950"
+    with target.counting_calls() as calls, torch.no_grad():
+        y = layer(x)
+    assert calls["grouped_matmul_swiglu_quant"] == (is_tiled and not rotate)
+    assert calls["grouped_matmul_finalize_routing"] == (is_tiled and top_k == 2)
+    assert error(y.cpu(), wanted["y"]) < INT8_LIMIT
+    assert torch.equal(layer(x), layer(x))
+
+    for each in (layer, copy.deepcopy(layer)):
+        got = {n: t.cpu() for n, t in layer_results(each, x, dy).items() if t is not None}
+        assert_within(got, {name: wanted[name] for name in ("y", "x", "router.weight")}, INT8_LIMIT)
+    moe_layer.thaw(layer)
+    assert error(layer(x).cpu(), wanted["y"]) < INT8_LIMIT
+
+
+@target.needs(["A2", "A3"])
+def test_more_than_two_terms_are_summed_in_the_matmul_only_under_determinism():
+    layer, x, _, wanted = frozen_layer(top_k=4)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with target.counting_calls() as calls:
+            first, second = layer(x), layer(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert calls["grouped_matmul_finalize_routing"] == 2
+    assert torch.equal(first, second)
+    assert error(first.cpu(), wanted["y"]) < INT8_LIMIT
+
+
+@target.emulated_only()
+def test_packs_stay_ordinary_where_the_tiled_layout_is_refused(monkeypatch):
+    monkeypatch.setitem(state, "internal_formats", False)
+    layer, x, _, wanted = frozen_layer(rotate=False)
+    assert error(layer(x), wanted["y"]) < INT8_LIMIT
+
+
+@target.emulated_only()
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_bad_id_spoils_the_output_until_the_host_hears_of_it(monkeypatch, batch_invariant):
+    good, bad = Problem.make(), Problem.make()
+    bad.ids[3, 0] = 4
+    with monkeypatch.context() as behind:
+        behind.setitem(state, "lagging", True)
+        assert target.run(good, batch_invariant=batch_invariant)["y"].isfinite().all()
+        assert target.run(bad, batch_invariant=batch_invariant)["y"].isnan().any(1).all()
+    with pytest.raises(RuntimeError, match=r"expert_ids must be in \[0, 4\)"):
+        target.run(good)
+    assert_within(target.run(good), good.wanted(), INT8_LIMIT)
+
+
 @pytest.mark.parametrize(
     "sizes",
-    [{"experts": 1025}, {"hidden": 65536, "width": 2}, {"experts": 513, "top_k": 513}],
+    [
+        {"experts": 1025},
+        {"hidden": 65536, "width": 2},
+        {"experts": 513, "top_k": 513},
+    ],
     ids=str,
 )
 def test_shapes_beyond_the_operators_limits_still_work(sizes):
