@@ -21,7 +21,7 @@ from support.oracle import (
     share_of,
     small_config,
 )
-from support.ranks import on_ranks, whole, world
+from support.ranks import LENDS, lending_seen, on_ranks, whole, world
 from torch.utils.checkpoint import checkpoint
 
 import moe_layer
@@ -157,6 +157,31 @@ def test_layers_in_flight_adapters_and_frozen_weights_under_mc2():
     assert sum("lora" in name for name in got) >= 4
     assert calls[DISPATCH] == 5
     assert_within(got, wanted, 2**-7)
+
+
+@on_ranks(2)
+def test_tiled_packs_and_fresh_ones_can_be_lent():
+    x, dy = torch.randn(2, 40, 256).to(target.device(), torch.bfloat16)
+    x[:, :2] += 2  # which favours rank 0
+    for release, precision, strategy in [
+        (None, "int8_full", "mc2"),
+        (False, "int8", "fused"),
+        (True, "int8", "alltoall"),
+    ]:
+        found = []
+        for lends in (LENDS, {}):
+            torch.manual_seed(0)
+            options = {"precision": precision, "strategy": strategy, "backend": "ascend", **lends}
+            config = small_config(hidden_size=256, expert_size=128, num_experts=8, **options)
+            layer = moe_layer.MoELayer(config, world(), target.device(), torch.bfloat16)
+            torch.nn.init.eye_(layer.router.weight)
+            if release is not None:
+                moe_layer.freeze(layer, release=release)
+            with lending_seen() as loans:
+                results = layer_results(layer, x, dy)
+            assert bool(loans) == bool(lends)
+            found.append({name: t.cpu() for name, t in results.items() if t is not None})
+        assert_within(*found, 2**-7)
 
 
 @on_ranks(2)

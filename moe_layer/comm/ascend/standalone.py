@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import Int8Rows, Routes, Rows
+from ...kernels.ascend.assertions import spoil_if_failed
 from ..all_to_all import AllToAllPlan
 from ..exchange import Outgoing, Sums
 from ..transport import Handle
@@ -49,9 +50,12 @@ class Standalone:
         self._arriving = None
         if self._rotated is None:
             check_order(plan.call.transport.name, rows, numbers, None)
-            return rows
-        check_order(plan.call.transport.name, rows, numbers[:, :-1], numbers[:, -1:])
-        return plan.kernels.dequantize(Int8Rows(rows, numbers[:, -1], self._rotated), plan.dtype)
+        else:
+            check_order(plan.call.transport.name, rows, numbers[:, :-1], numbers[:, -1:])
+            rows = plan.kernels.dequantize(
+                Int8Rows(rows, numbers[:, -1], self._rotated), plan.dtype
+            )
+        return spoil_if_failed(rows)
 
     def start_combine(self, rows: Tensor, routes: Routes, probs: Tensor | None) -> Handle[Tensor]:
         if probs is not None and self._is_hierarchical:

@@ -44,30 +44,31 @@ def widened(products: Tensor, weights: Weights) -> Tensor:
 def tiled(pack: PackedWeights) -> PackedWeights:
     """The pack in NZ, if it is made of whole tiles. The matrix cores read that layout as it lies.
 
-    Its values are then [L, D, N], and no view of them may be taken. Its scales are [L, 1, N], which
-    tells it from an ordinary pack even where a copy has lost the layout.
+    Its values keep their shape, as the transpose of an [L, D, N] tensor in NZ.
     """
     _, outputs, depth = pack.shape
     has_tiles = not (depth % _TILE_DEPTH or outputs % _TILE_WIDTH) and fits(pack.shape)
     if not has_tiles or pack.dtype.itemsize > 2 or chip() == "950":
         return pack
     values = torch_npu().npu_format_cast(pack.values.mT.contiguous(), _NZ)
-    if torch_npu().get_npu_format(values) != _NZ:
-        return pack
-    return replace(pack, values=values, scales=pack.scales[:, None])
+    return replace(pack, values=values.mT) if _is_nz(values) else pack
+
+
+def _is_nz(values_LDN: Tensor) -> bool:
+    return values_LDN.is_contiguous() and torch_npu().get_npu_format(values_LDN) == _NZ
 
 
 def _is_tiled(weights: Weights) -> bool:
-    is_upright = isinstance(weights, PackedWeights) and not weights.transposed
-    return is_upright and torch_npu().get_npu_format(weights.values) == _NZ  # type: ignore[union-attr]
+    return (
+        isinstance(weights, PackedWeights) and not weights.transposed and _is_nz(weights.values.mT)
+    )
 
 
 def rows_of(pack: PackedWeights) -> Int8Rows:
-    """Its [L, N, D] values in the ordinary layout."""
-    if pack.scales.dim() == 2:
-        return Int8Rows(pack.values, pack.scales, pack.rotated)
-    values = torch_npu().npu_format_cast(pack.values, _ND).mT
-    return Int8Rows(values, pack.scales[:, 0], pack.rotated)
+    """Its values in the ordinary layout."""
+    values = pack.values.mT
+    values = torch_npu().npu_format_cast(values, _ND) if _is_nz(values) else values
+    return Int8Rows(values.mT, pack.scales, pack.rotated)
 
 
 def dense(weights: Stack, dtype: torch.dtype) -> Tensor:
@@ -153,8 +154,7 @@ def int8_matmul(
     bias_LN: Tensor | None = None,
 ) -> Tensor:
     """[R, N], in bf16 or fp32. The operator has no fp32 output, so there we scale its sums."""
-    matrices = [weights.values if weights.scales.dim() == 3 else weights.values.mT]
-    scales_LN = weights.scales.flatten(1)
+    matrices, scales_LN = [weights.values.mT], weights.scales
     if dtype == torch.bfloat16:
         options = {
             "scale": [scales_LN.to(dtype)],
@@ -184,9 +184,9 @@ def swiglu_quant(rows: Int8Rows, pack: PackedWeights, offsets: Tensor) -> Int8Ro
     """The GEMM, SwiGLU and quantisation in one operator, which does not give z."""
     values, scales, _ = torch_npu().npu_grouped_matmul_swiglu_quant(
         rows.values.contiguous(),
-        pack.values,
+        pack.values.mT,
         offsets[1:],
-        pack.scales[:, 0],
+        pack.scales,
         rows.scales.contiguous(),
     )
     return Int8Rows(values, scales, rotated=False)
@@ -210,9 +210,9 @@ def matmul_and_sum(rows: Int8Rows, pack: PackedWeights, routes: Routes) -> Tenso
     """[T, N] in fp32: the GEMM's rows, summed by token. They are never stored."""
     return torch_npu().npu_grouped_matmul_finalize_routing(
         rows.values.contiguous(),
-        pack.values,
+        pack.values.mT,
         routes.offsets[1:],
-        scale=pack.scales[:, 0].float(),
+        scale=pack.scales.float(),
         pertoken_scale=rows.scales.contiguous(),
         logit=ones(len(routes), rows.values.device),
         row_index=routes.tokens.long(),

@@ -33,7 +33,7 @@ def permute(x_TD: Rows, routes: Routes) -> Rows:
     along. But it writes a row for every slot, so it serves only routes that have one."""
     if not isinstance(routes, SortedRoutes) or len(routes) < routes.keys_TK.numel():
         return gather(x_TD, routes.tokens)
-    keys, groups = routes.keys_TK, len(routes.offsets)
+    keys, groups = routes.keys_TK, routes.groups
     if isinstance(x_TD, Tensor):
         return init_routing(x_TD, keys, groups)[0]
     values, _, _, scales = init_routing(x_TD.values, keys, groups, x_TD.scales)

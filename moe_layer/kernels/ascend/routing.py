@@ -81,6 +81,7 @@ class SortedRoutes(Routes):
     """As the vendor's sort gave them, which takes unused slots for one more expert's."""
 
     keys_TK: Tensor = field(kw_only=True)  # int32
+    groups: int = field(kw_only=True)  # that the keys count, whatever becomes of the offsets
 
     def without_spare_rows(self, rows: int) -> "SortedRoutes":
         if inverse := _inverse_of(self):
@@ -105,7 +106,12 @@ def sort_routes(expert_ids: Tensor, num_experts: int) -> Routes:
     vars(order.untyped_storage())["inverse"] = _Inverse(rows.view(keys.shape))
     offsets = torch.cat([counting(1, device, torch.int64), ends[:-1]])
     return SortedRoutes(
-        order.view(torch.int32)[:, 0], offsets, len(keys), keys.shape[1], keys_TK=keys
+        order.view(torch.int32)[:, 0],
+        offsets,
+        len(keys),
+        keys.shape[1],
+        keys_TK=keys,
+        groups=groups,
     )
 
 

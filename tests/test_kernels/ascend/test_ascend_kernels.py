@@ -23,7 +23,7 @@ from support.oracle import (
 
 import moe_layer
 from moe_layer.functional import token_unpermute
-from moe_layer.kernels import OuterProduct, Routes, WeightList, routing, select
+from moe_layer.kernels import Activation, OuterProduct, Routes, WeightList, routing, select
 from moe_layer.kernels.ascend import quantization, runtime
 from moe_layer.kernels.reference import ReferenceKernels
 
@@ -215,6 +215,22 @@ def test_unpermute_has_a_gradient_for_rows_and_slots_that_are_not_used(chip):
         )
     assert calls["moe_token_unpermute_grad"] == (chip != "950")
     torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_merged_matmuls_take_the_weights_where_they_lie(dtype):
+    x, gate, up, bias = (normal(*s, dtype=dtype) for s in ((9, 32), (48, 32), (48, 32), (96,)))
+    swiglu, dy = Activation.named("swiglu"), normal(9, 48, dtype=dtype)
+    with target.counting_calls() as calls:
+        products = kernels().merged_matmul(x, [gate, up[:7]], dtype)
+        hidden, z = kernels().gated_linear(x, gate, up, bias, swiglu, keeps_z=True)
+        dz = kernels().gating_backward(*z.unbind(1), dy, swiglu)
+    assert calls == {"grouped_matmul": 2, "swiglu": 1, "swiglu_backward": 1}
+    plain = x.cpu().double() @ torch.cat([gate, up]).cpu().double().T
+    wanted_z = plain + bias.cpu()
+    assert error(torch.cat(products, 1).cpu(), plain[:, :55]) < 2**-8
+    assert error(hidden.cpu(), swiglu(wanted_z)) < 2**-7
+    assert error(torch.cat(dz, 1).cpu(), swiglu.backward(wanted_z, dy.cpu().double())) < 2**-7
 
 
 def frozen_layer(release=False, **options):
