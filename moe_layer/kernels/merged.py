@@ -1,19 +1,19 @@
 """Several matmuls of the same rows as one grouped GEMM: the defaults of the kernel protocol."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .activation import Activation
+from .int8 import Int8Rows
 from .matrices import WeightList, Weights, stacked_view
 from .routes import Routes
 
-if TYPE_CHECKING:
-    from .protocol import Kernels, Rows
+Rows = Tensor | Int8Rows
+GroupedGemm = Callable[..., Tensor]  # a back end's `matmul`
 
 # A narrower block would leave most of a tile empty.
 _NARROWEST_BLOCK = 32
@@ -43,34 +43,34 @@ def _equal_blocks(weights: Sequence[Tensor]) -> WeightList | None:
 
 
 def split_product(
-    kernels: "Kernels", rows: "Rows", whole_1ND: Weights, widths: list[int], dtype: torch.dtype
+    gemm: GroupedGemm, rows: Rows, whole_1ND: Weights, widths: list[int], dtype: torch.dtype
 ) -> list[Tensor]:
     """The rows times weights that have been joined, cut up again."""
     values = rows if isinstance(rows, Tensor) else rows.values
     offsets = torch.arange(2, device=values.device) * len(values)
-    product = kernels.matmul(rows, whole_1ND, offsets, dtype)
+    product = gemm(rows, whole_1ND, offsets, dtype)
     return [part.contiguous() for part in product.unsafe_split_with_sizes(widths, 1)]
 
 
 def matmul(
-    kernels: "Kernels", rows: "Rows", weights: Sequence[Tensor], dtype: torch.dtype
+    gemm: GroupedGemm, rows: Rows, weights: Sequence[Tensor], dtype: torch.dtype
 ) -> list[Tensor]:
     """Each block of the weights is an expert that gathers all the rows. Weights that have no equal
     blocks are copied into one. The results are contiguous, and autograd takes them for no views."""
     height, device = len(rows if isinstance(rows, Tensor) else rows.values), weights[0].device
     widths, blocks = [len(matrix) for matrix in weights], _equal_blocks(weights)
     if blocks is None or not height:
-        return split_product(kernels, rows, joined(weights)[None], widths, dtype)
+        return split_product(gemm, rows, joined(weights)[None], widths, dtype)
     count, width, _ = blocks.shape
     offsets = torch.arange(0, (count + 1) * height, height, device=device)
     gather = torch.arange(height, device=device).repeat(count)
-    by_block = kernels.matmul(rows, blocks, offsets, dtype, gather)
+    by_block = gemm(rows, blocks, offsets, dtype, gather)
     parts = by_block.unsafe_split_with_sizes([each // width * height for each in widths])
     return [part if len(part) == height else torch.cat(part.split(height), 1) for part in parts]
 
 
 def gated_linear(
-    kernels: "Kernels",
+    gate_up: Callable[..., tuple[Rows, Tensor | None]],
     x_TH: Tensor,
     gate_IH: Tensor,
     up_IH: Tensor,
@@ -78,14 +78,14 @@ def gated_linear(
     activation: Activation,
     keeps_z: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """By `gate_up`, for one expert that has all the tokens."""
+    """By a back end's `gate_up`, for one expert that has all the tokens."""
     tokens, device = len(x_TH), x_TH.device
     offsets = torch.arange(2, device=device) * tokens
     routes = Routes(torch.arange(tokens, device=device), offsets, tokens, 1)
     probs = torch.ones(tokens, dtype=torch.float32, device=device)
     weights, bias = joined([gate_IH, up_IH])[None], None if bias_Z is None else bias_Z[None]
     z_dtype = x_TH.dtype if keeps_z else None
-    hidden, z = kernels.gate_up(x_TH, weights, bias, routes, probs, activation, z_dtype)
+    hidden, z = gate_up(x_TH, weights, bias, routes, probs, activation, z_dtype)
     assert isinstance(hidden, Tensor)
     return hidden.to(x_TH.dtype), z
 

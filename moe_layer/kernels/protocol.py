@@ -186,7 +186,7 @@ class Kernels(Protocol):
         self, rows: Rows, weights: Sequence[Tensor], dtype: torch.dtype
     ) -> list[Tensor]:
         """rows @ W^T for each W [N_i, D], in one GEMM."""
-        return merged.matmul(self, rows, weights, dtype)
+        return merged.matmul(self.matmul, rows, weights, dtype)
 
     def gated_linear(
         self,
@@ -199,7 +199,7 @@ class Kernels(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """`gate_up` of a dense layer, whose gate and up weights are two tensors. The activation has
         no clamp and no offset. Results are in x's dtype, and z can be viewed as [T, 2, I]."""
-        return merged.gated_linear(self, x_TH, gate_IH, up_IH, bias_Z, activation, keeps_z)
+        return merged.gated_linear(self.gate_up, x_TH, gate_IH, up_IH, bias_Z, activation, keeps_z)
 
     def reads_in_place(self, dtype: torch.dtype, gate_IH: Tensor, up_IH: Tensor) -> bool:
         """Whether `gated_linear` does without a copy of these weights, for tokens of `dtype`."""

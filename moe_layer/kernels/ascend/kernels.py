@@ -211,7 +211,7 @@ class AscendKernels(Kernels):
             scales = torch.cat([matrix.scales for matrix in each], dim=1)
             form = values.shape, weights[0].dtype, self.description, rows.rotated
             whole = PackedWeights(values, scales, *form, gated=False)
-        return merged.split_product(self, rows, whole, widths, dtype)
+        return merged.split_product(self.matmul, rows, whole, widths, dtype)
 
     def gated_linear(
         self,
