@@ -357,10 +357,7 @@ def recomputation() -> Recomputation | None:
 def _saved_tensor_hooks() -> list[tuple[object, dict[str, Any]]]:
     """torch.utils.checkpoint's active pack hooks, innermost first, with what each closes over."""
     if not hasattr(_C._autograd, "_top_saved_tensors_default_hooks"):
-        raise RuntimeError(
-            f"RoutingReplay cannot see the checkpoints of torch {torch.__version__}; use torch 2.11 "
-            "or later"
-        )
+        raise RuntimeError(f"RoutingReplay needs torch 2.11 or later, not {torch.__version__}")
     stack = []
     while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
         stack.append(hooks)
