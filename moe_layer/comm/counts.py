@@ -20,11 +20,11 @@ from operator import or_
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import checks
 from ..kernels import Kernels, Routes
+from ..kernels.routing import sorted_ids
 from .header import Settings, Table, exchange_headers, on_host
 from .transport import GroupTransport
 
@@ -183,14 +183,15 @@ def sort_counted(kernels: Kernels, ids: Tensor, groups: int, rows: int) -> Route
 
 def destinations(expert_ids: Tensor, local_experts: int, ranks: range) -> tuple[Tensor, Tensor]:
     """The rank of each slot's expert, or -1 if it is none of `ranks`; and `_once_each` of that."""
-    ranks_TK = expert_ids.long().div(local_experts, rounding_mode="floor")
-    ranks_TK = ranks_TK.where((ranks_TK >= ranks.start) & (ranks_TK < ranks.stop), -1)
+    # An NPU has fast kernels for these steps, and for `_tally`'s, only in int32.
+    ranks_TK = expert_ids.int().div(local_experts, rounding_mode="floor")
+    ranks_TK = ranks_TK.where(ranks_TK.clamp(ranks.start, ranks.stop - 1) == ranks_TK, -1)
     return ranks_TK, _once_each(ranks_TK)
 
 
 def _once_each(ranks_TK: Tensor) -> Tensor:
     """The copies: the same ranks, in any order, with -1 in place of repeats within a row."""
-    copies_TK = ranks_TK.sort(dim=1).values
+    copies_TK = sorted_ids(ranks_TK)
     copies_TK[:, 1:].masked_fill_(copies_TK[:, 1:] == copies_TK[:, :-1], -1)
     return copies_TK
 
@@ -202,7 +203,8 @@ class Counts:
     call: Call
     traffic: Traffic
     most_tokens: int
-    fewest_remote_routes: int  # no rank sends fewer to the others, or gets fewer from them
+    fewest_full_tokens: int  # of any rank; 0 if any slot of any rank does not travel
+    routes_per_pair: tuple[int, int]  # the fewest and the most that a rank has for one rank
     offered_by_all: bool
     fingerprints: list[int]  # of each rank's weights, or 0
     ranks_TK: Tensor  # of each slot's expert, or -1
@@ -343,7 +345,7 @@ def exchange_counts(
     """
     size, rank = transport.size, transport.rank
     ids = expert_ids.long()
-    ranks_TK, copies_TK = destinations(ids, local_experts, range(size))
+    ranks_TK, copies_TK = destinations(expert_ids, local_experts, range(size))
     totals_W2, by_range = _tally(ranks_TK, copies_TK, _RANGES, size)
 
     known = needs.encode(), len(ids), local_experts * size + special_experts, offer
@@ -351,7 +353,7 @@ def exchange_counts(
     totals = torch.cat(
         [
             on_host(known).to(ids.device, non_blocking=True),
-            torch.stack([*hashes, *F.pad(ids.flatten(), (0, 1)).aminmax()]),
+            torch.stack([*hashes, *(ids if ids.numel() else ids.new_zeros(1)).aminmax()]),
             *(totals_W2.sum(0), totals_W2[rank], totals_W2.amax(0), totals_W2.amin(0)),
         ]
     )
@@ -372,12 +374,12 @@ def exchange_counts(
         max(sum(r.most_copies_to_one for r in ranks), *(r.copies for r in ranks)),
         sum(r.most_routes_to_one for r in ranks),
     )
-    fewest = [r.fewest_routes_to_one for r in ranks]
     return Counts(
         Call(transport, needs, number, tuple(r.routing_hash for r in ranks)),
         traffic,
         max(r.tokens for r in ranks),
-        min(sum(fewest) - max(fewest), *(r.routes - r.own_routes for r in ranks)),
+        min(r.tokens if r.routes == r.tokens * ids.shape[1] else 0 for r in ranks),
+        (min(r.fewest_routes_to_one for r in ranks), max(r.most_routes_to_one for r in ranks)),
         all(r.offer for r in ranks),
         [r.fingerprint for r in ranks],
         ranks_TK,
@@ -389,15 +391,15 @@ def exchange_counts(
 def _tally(ranks_TK: Tensor, copies_TK: Tensor, ranges: int, size: int) -> tuple[Tensor, Tensor]:
     """The copies and routes for each rank [W, 2], and a row for each rank that `_ByRange` reads:
     the peaks of one range, to one rank and to all, and then running sums over the ranges."""
-    tokens = len(ranks_TK)
-    range_T11 = (
-        torch.arange(tokens, device=ranks_TK.device)[:, None, None] * ranges // max(tokens, 1)
-    )
-    kind_2 = torch.arange(2, device=ranks_TK.device)
-    # Unused slots fall into a first row, which is dropped.
-    cells = ((torch.stack([copies_TK, ranks_TK], dim=2) + 1) * ranges + range_T11) * 2 + kind_2
+    tokens, device = len(ranks_TK), ranks_TK.device
+    dtype = torch.int32 if tokens * ranges < 2**31 else torch.int64
+    starts_T = torch.arange(0, tokens * ranges, ranges, dtype=dtype, device=device)
+    # A cell is a rank, a range and a kind. Unused slots fall into a first row, which is dropped.
+    kind_2 = torch.arange(2 * ranges, 2 * ranges + 2, dtype=dtype, device=device)
+    within_T12 = kind_2.add(starts_T[:, None, None] // max(tokens, 1), alpha=2)
+    cells = within_T12.add(torch.stack([copies_TK, ranks_TK], dim=2), alpha=2 * ranges)
     counts = cells.new_zeros((size + 1) * ranges * 2)
-    counts.index_add_(0, cells.flatten(), cells.new_ones(()).expand(cells.numel()))
+    counts = counts.index_add_(0, cells.flatten(), cells.new_ones(()).expand(cells.numel())).long()
     counts_WG2 = counts.view(size + 1, ranges, 2)[1:]
     peaks = torch.cat([counts_WG2.amax((0, 1)), counts_WG2.sum(0).amax(0)])
     sums_WG = counts_WG2[..., 1].add(counts_WG2[..., 0], alpha=_COPY).cumsum(1)
@@ -408,5 +410,5 @@ def _routing_hash(expert_ids: Tensor) -> Tensor:
     """Of the ids and their places, modulo a prime."""
     prime = 2**31 - 1
     places = torch.arange(1, expert_ids.numel() + 1, device=expert_ids.device)
-    weights = (places * 48271 % prime).square_() % prime
-    return (weights * (expert_ids.flatten() + 2) % prime).sum()
+    roots = places * 48271 % prime
+    return (roots * roots % prime * (expert_ids.flatten() + 2) % prime).sum()

@@ -27,6 +27,7 @@ _NODE_SIZE_VARIABLES = (
     *("LOCAL_WORLD_SIZE", "MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     *("MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"),
 )
+_SECOND = timedelta(seconds=1)
 _votes = itertools.count()
 
 
@@ -63,6 +64,8 @@ def init(
     launch = _Launch(None, {}) if dist.is_initialized() else _detect_launch(timeout)
     chosen = _choose_device(device, launch.local_rank)
     if not dist.is_initialized():
+        if chosen.type == "npu":  # HCCL must give up before torch does, or it writes no log
+            os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(max(1, timeout * 0.9 // _SECOND)))
         backend = dist.get_default_backend_for_device(chosen)
         dist.init_process_group(backend, timeout=timeout, **launch.arguments)
 

@@ -1,8 +1,10 @@
 """The vendor's exchanges across ranks, and our own schedules outside their limits."""
 
 import copy
+import itertools
 import logging
 import os
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -19,11 +21,11 @@ from support.oracle import (
     share_of,
     small_config,
 )
-from support.ranks import on_ranks, world
+from support.ranks import LENDS, lending_seen, on_ranks, whole, world
 from torch.utils.checkpoint import checkpoint
 
 import moe_layer
-from moe_layer.functional import moe
+from moe_layer.functional import combine_v2, dispatch_v2, moe
 from moe_layer.kernels.ascend import runtime
 
 __test__ = target.is_ready()
@@ -44,9 +46,9 @@ def step(problem, counts, frozen=(), **options):
         return target.run(own, frozen, group=world(), **options), calls
 
 
-def check(problem, counts, frozen=(), wanted=None, precision="float", **options):
+def check(problem, counts, frozen=(), precision="float", **options):
     got, calls = step(problem, counts, frozen, precision=precision, **options)
-    wanted = share_of(wanted or problem.wanted(), dist.get_rank(), counts)
+    wanted = share_of(problem.wanted(), dist.get_rank(), counts)
     assert_within(got, {n: t for n, t in wanted.items() if n not in frozen}, LIMITS[precision])
     return calls
 
@@ -158,6 +160,31 @@ def test_layers_in_flight_adapters_and_frozen_weights_under_mc2():
 
 
 @on_ranks(2)
+def test_tiled_packs_and_fresh_ones_can_be_lent():
+    x, dy = torch.randn(2, 40, 256).to(target.device(), torch.bfloat16)
+    x[:, :2] += 2  # which favours rank 0
+    for release, precision, strategy in [
+        (None, "int8_full", "mc2"),
+        (False, "int8", "fused"),
+        (True, "int8", "alltoall"),
+    ]:
+        found = []
+        for lends in (LENDS, {}):
+            torch.manual_seed(0)
+            options = {"precision": precision, "strategy": strategy, "backend": "ascend", **lends}
+            config = small_config(hidden_size=256, expert_size=128, num_experts=8, **options)
+            layer = moe_layer.MoELayer(config, world(), target.device(), torch.bfloat16)
+            torch.nn.init.eye_(layer.router.weight)
+            if release is not None:
+                moe_layer.freeze(layer, release=release)
+            with lending_seen() as loans:
+                results = layer_results(layer, x, dy)
+            assert bool(loans) == bool(lends)
+            found.append({name: t.cpu() for name, t in results.items() if t is not None})
+        assert_within(*found, 2**-7)
+
+
+@on_ranks(2)
 def test_outside_the_limits_our_own_schedules_run_and_the_log_says_why():
     messages, repeating = listen(), make(16)
     repeating.ids[12] = 3  # which only rank 1 sees
@@ -208,6 +235,123 @@ def test_the_window_is_checked_before_the_first_call():
 
 @target.emulated_only()
 @on_ranks(2)
+def test_on_a3_our_communicator_has_a_size_of_its_own():
+    target.use_chip("A3")
+    os.environ |= {"HCCL_BUFFSIZE": "1", "MOE_LAYER_HCCL_BUFFSIZE": "5"}  # which holds 128 tokens
+    assert check(make(130), [129, 1], strategy="mc2")[DISPATCH] == 4
+    with pytest.raises(ValueError, match=r"MOE_LAYER_HCCL_BUFFSIZE must be at least 8 \(MB\)"):
+        step(Problem.make(16, 2 * HIDDEN, dtype=torch.bfloat16), [8, 8], strategy="mc2")
+
+
+@target.needs(npus=3)
+@on_ranks(3)
+def test_the_communicator_opens_whatever_other_groups_the_ranks_have():
+    """Rank 1 is in one group more than rank 2, and rank 0 opens none."""
+    rank, options = dist.get_rank(), {"timeout": timedelta(seconds=20)}
+    dist.new_group([1], **options)
+    pair = dist.new_group([1, 2], **options)
+    if rank:
+        problem = make(16)
+        with target.counting_calls() as calls:
+            own = problem.share(rank - 1, [8, 8])
+            got = target.run(own, group=pair, precision="float", strategy="mc2")
+        assert calls[DISPATCH] == 2
+        assert_within(got, share_of(problem.wanted(), rank - 1, [8, 8]), LIMITS["float"])
+    ones = torch.ones(1, device=target.device())
+    dist.all_reduce(ones, group=dist.new_group(**options))
+    assert ones.item() == 3
+
+
+def round_trip(own, early=False, wire="float", between=lambda: None, **special):
+    """Through the public operators, with experts that multiply by their number plus one."""
+    x, probs, ids = (t.to(target.device()) for t in (own.leaves["x"], own.leaves["probs"], own.ids))
+    local = len(own.leaves["down"])
+    options = {"num_experts": local * dist.get_world_size(), "group": world(), "wire": wire}
+    handle = dispatch_v2(x, ids, probs if early else None, **options, **special)
+    between()
+    got = handle.wait()
+    factors = torch.arange(1, local + 1, device=x.device) + local * dist.get_rank()
+    rows = got.rows * factors.repeat_interleave(got.tokens_per_expert)[:, None]
+    rows = rows * got.probs[:, None] if early else rows
+    y = combine_v2(rows, got.plan, None if early else probs).wait().cpu()
+    factors = (own.ids + 1).where(own.ids < options["num_experts"], 1)
+    wanted = own.leaves["x"].double() * (own.leaves["probs"].double() * factors).sum(1, True)
+    assert_within({"y": y}, {"y": wanted}, 2**-7 if wire == "float" else 0.02)
+    return got
+
+
+@pytest.mark.parametrize("chip", [pytest.param(c, marks=target.needs([c])) for c in ("A2", "A3")])
+@on_ranks(2)
+def test_the_public_operators_take_the_vendors_for_inference(chip):
+    target.use_chip(chip)
+    problem = make(20, top_k=3)
+    problem.ids[::3, 1], problem.ids[4], problem.ids[::4, 2] = -1, -1, 4  # a copy expert
+    for counts, early, wire in itertools.product([[13, 7], [20, 0]], [0, 1], ["float", "int8"]):
+        own = problem.share(dist.get_rank(), counts)
+        for tracks, vendors in ((False, 1), (True, 0)):
+            with target.counting_calls() as calls, torch.set_grad_enabled(tracks):
+                round_trip(own, early, wire, copy_experts=1)
+            assert calls[DISPATCH] == calls[COMBINE] == vendors
+    with target.counting_calls() as calls, torch.no_grad():
+        round_trip(make(520).share(dist.get_rank(), [519, 1]))
+    assert not calls[DISPATCH]
+
+
+@on_ranks(2)
+def test_the_public_combine_may_come_late_twice_never_or_with_gradients():
+    problem = make(16)
+    own = problem.share(dist.get_rank(), [8, 8])
+    x, ids = own.leaves["x"].to(target.device()), own.ids.to(target.device())
+
+    def dispatched():
+        with torch.no_grad():
+            return dispatch_v2(x, ids, num_experts=4, group=world()).wait()
+
+    with target.counting_calls() as calls, torch.no_grad():
+        round_trip(own, between=lambda: round_trip(own))
+        got = dispatched()
+        for _ in range(2):
+            assert torch.equal(combine_v2(got.rows, got.plan).wait(), 2 * x)
+        dispatched()
+    assert (calls[DISPATCH], calls[COMBINE]) == (4, 3)
+    assert check(problem, [8, 8], strategy="mc2")[COMBINE] == 3
+
+    got = dispatched()
+    combine_v2(got.rows.requires_grad_(), got.plan).wait().sum().backward()
+    assert torch.equal(got.rows.grad, torch.ones_like(got.rows))
+
+    got = dispatched()
+    with torch.no_grad(), pytest.raises(ValueError, match="on rank 1: rows must have shape"):
+        combine_v2(got.rows[dist.get_rank() :], got.plan).wait()
+    with torch.no_grad():
+        round_trip(own)
+
+
+@pytest.mark.slow
+@target.needs(["A2"], npus=16)
+@on_ranks(16)
+def test_across_a2_servers_the_algorithm_is_hierarchical():
+    target.use_chip("A2")
+    counts, messages, operators = [3, 5] * 8, listen(), runtime.torch_npu()
+    problem = Problem.make(sum(counts), 32, 8, experts=32, top_k=3, dtype=torch.bfloat16)
+    dispatch = operators.npu_moe_distribute_dispatch_v2
+    with mock.patch.object(operators, f"npu_{DISPATCH}", side_effect=dispatch) as spy:
+        got, _ = step(problem, counts, precision="float")
+        for early in (False, True):
+            torch.no_grad()(round_trip)(problem.share(dist.get_rank(), counts), early)
+    assert [call.kwargs["comm_alg"] for call in spy.call_args_list] == ["hierarchy"] * 4
+    assert_within(whole(got), problem.wanted(), LIMITS["float"])
+
+    problem.ids[9, 1] = -1
+    messages.clear()
+    got, calls = step(problem, counts, precision="float")
+    assert not calls[DISPATCH]
+    assert "no unused slot" in messages[0]
+    assert_within(whole(got), problem.wanted(), LIMITS["float"])
+
+
+@target.emulated_only()
+@on_ranks(2)
 def test_rows_in_another_order_are_noticed():
     from support.npu import collectives
 
@@ -249,12 +393,14 @@ def test_bad_input_on_one_rank_stops_both_before_any_dispatch():
     assert check(make(16), [8, 8], strategy="mc2")[DISPATCH] == 2
 
 
+@pytest.mark.slow
 @target.needs(["A3"], npus=8)
 @on_ranks(8)
 def test_fused_takes_the_vendors_pair_where_it_applies():
     target.use_chip("A3")
-    counts, messages = [200, 190, 210, 200, 180, 220, 200, 200], listen()
+    counts, messages = [1130, 1120, 1140, 1130, 1110, 1150, 1130, 1130], listen()
     problem = make(sum(counts), 8, experts=16, top_k=8, bias=True)
+    problem.ids = (torch.randperm(16)[:8] + torch.arange(sum(counts))[:, None]) % 16
     problem.ids[::50, 2] = -1
 
     def forward_calls():
@@ -270,13 +416,26 @@ def test_fused_takes_the_vendors_pair_where_it_applies():
     assert "down_bias" in messages[0]
 
     del problem.leaves["down_bias"]
-    wanted = [problem.wanted() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(wanted, device=torch.device("cpu"))
+    wanted, shares = [None], None
+    if dist.get_rank() == 0:
+        everything = problem.wanted()
+        shares = [
+            {n: t.float() for n, t in share_of(everything, r, counts).items()} for r in range(8)
+        ]
+    dist.scatter_object_list(wanted, shares)
     for frozen, recompute, returns in [((), False, 2), (("x", "down"), True, 1)]:
-        calls = check(problem, counts, frozen, wanted[0], strategy="fused", recompute=recompute)
+        options = {"precision": "float", "strategy": "fused", "recompute": recompute}
+        got, calls = step(problem, counts, frozen, **options)
+        assert_within(got, {n: t for n, t in wanted[0].items() if n not in frozen}, LIMITS["float"])
         assert (calls["alltoallv_gmm"], calls["gmm_alltoallv"]) == (2, returns)
         # Only the gradients of weights and bias, and a recomputed z, are left to multiply.
         assert calls["grouped_matmul"] == 3 - ("down" in frozen) + recompute
+
+    # Rank 0 now has too little for rank 7, though both send and receive far more than 2 MB.
+    problem.ids[:500].masked_fill_(problem.ids[:500] >= 14, -1)
+    messages.clear()
+    assert not forward_calls()["alltoallv_gmm"]
+    assert "2 MB" in messages[0]
 
     problem.ids[problem.ids >= 14] = -1  # so that the last rank receives nothing
     messages.clear()
