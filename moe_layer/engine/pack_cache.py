@@ -110,6 +110,11 @@ def keeping(key: Hashable, projection: Projection) -> Iterator[Projection]:
             _by_address.clear()
 
 
+def is_keeping() -> bool:
+    """Whether any scope is open."""
+    return bool(_open)
+
+
 def reused(kernels: Kernels, weights: Weights, rotate: bool, gated: bool = False) -> Weights:
     """For a product with int8 rows: the weights' pack if a scope keeps one, or else the weights."""
     if not _open or isinstance(weights, PackedWeights):

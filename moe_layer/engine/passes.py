@@ -31,6 +31,7 @@ from .arithmetic import (
     without_autocast,
 )
 from .lending import start_lending, start_returning, to_lend
+from .pack_cache import is_keeping
 from .plan import CallPlan, plan_call
 from .weights import ExpertShard, ExpertWeights, GradientBuffers
 from .wgrad import Returned, WeightGradients
@@ -245,6 +246,9 @@ class ForwardPass(_Pass):
         config = ComputeConfig(kernels, x.dtype, shard.activation, shard.options)
         self.weights = shard.weights.without_stale_packs(kernels.description)
         self.top_k = expert_ids.shape[1]
+        if shard.options.int8.forward and not is_keeping():
+            # On average a rank computes as many routes as it has itself.
+            kernels.check_packing(self.weights.gate_up, expert_ids.numel())
         self.trained, self.gradient_buffers = self.weights.trained, shard.gradient_buffers
         needs = GradNeeds.of(x, probs, weights=bool(self.trained))
         # The largest buffer comes first: a rank that has no room for it can still tell the others.

@@ -216,6 +216,10 @@ class Kernels(Protocol):
         anything. A caller with several such GEMMs converts them once."""
         return weights_LND
 
+    def check_packing(self, gate_up: Weights, routes: int) -> None:
+        """May warn that a call of so many routes is too small to repay packing its weights."""
+        return None
+
     def beside_transfers(self) -> "Kernels":
         """Kernels that leave room on the device for the collective library's."""
         return self

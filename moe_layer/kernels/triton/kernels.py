@@ -16,7 +16,7 @@ from ..routes import Routes
 from ..routing import WeightsKernel
 from ..sums import TokenSums
 from ..wire import Field
-from . import combine, int8_wgrad, products, quantization, routing, sorting, wgrad, wire
+from . import advice, combine, int8_wgrad, products, quantization, routing, sorting, wgrad, wire
 from .launch import Launcher
 
 _LIBRARY_MULTIPROCESSORS = 16  # that NCCL is taken to use, unless NCCL_MAX_CTAS gives its limit
@@ -146,6 +146,9 @@ class TritonKernels(Kernels):
 
     def floating_weights(self, weights_LND: Weights, dtype: torch.dtype) -> Weights:
         return products.floating_weights(self._launch, weights_LND, dtype)
+
+    def check_packing(self, gate_up: Weights, routes: int) -> None:
+        advice.check_packing(self._launch.architecture, gate_up, routes)
 
     def beside_transfers(self) -> Kernels:
         return self._on_fewer_multiprocessors

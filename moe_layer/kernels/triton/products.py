@@ -188,8 +188,6 @@ def gate_up(
     parts, z_width = activation.projections, weights_LZH.shape[1]
     is_int8, rotate = isinstance(x_TH, Int8Rows), isinstance(x_TH, Int8Rows) and x_TH.rotated
     dtype = x_TH.dtype if isinstance(x_TH, Tensor) else intermediate_dtype(x_TH, weights_LZH)
-    if is_int8:
-        advice.check_packing(launch.architecture, weights_LZH, routes)
     is_usual = _is_usual(activation, bias_LZ, term_RZ)
     is_usual &= dtype.itemsize == 2 or launch.architecture not in tiles.BLACKWELL
     product = _Gemm(
