@@ -40,7 +40,7 @@ class Machine(NamedTuple):
     weights_per_second: float  # read once more, and laid out for a matmul
     wave_seconds: float  # launching one more wave's kernels and transfers, per direction
     loan_link: float  # bytes per second, for which loans are priced without `link_gbps`
-    is_gpu: bool = False  # whose kernels keep other values between them than a CPU's or an NPU's
+    is_gpu: bool = False  # whose kernels keep other values between them than other devices' do
     library_share: float = 0.0  # of the device, left to the collective library beside a transfer
 
 

@@ -34,6 +34,9 @@ class Int8Rows:
     rotated: bool
 
 
+Rows = Tensor | Int8Rows
+
+
 def block_runs(depth: int) -> list[tuple[int, int]]:
     """How a row is cut into Hadamard blocks, as (columns, block size): first all the whole blocks,
     then one for each power of two in what remains."""

@@ -19,12 +19,10 @@ from torch import Tensor
 
 from . import merged, routing, wire
 from .activation import Activation
-from .int8 import Int8Rows
+from .int8 import Int8Rows, Rows
 from .matrices import PackedWeights, Stack, Weights, stacked_view
 from .routes import Routes
 from .sums import TokenSums, sum_rows_backward
-
-Rows = Tensor | Int8Rows
 
 
 class OuterProduct(NamedTuple):

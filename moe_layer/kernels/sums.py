@@ -1,18 +1,32 @@
 """The sums of a combine: each token's rows, added in `sum_dtype` and rounded once."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from .int8 import Rows
 from .matrices import Weights
 from .routes import Routes
 
-if TYPE_CHECKING:
-    from .protocol import Kernels, Rows
-
 ALL_TOKENS = slice(None)
+
+
+class SumKernels(Protocol):
+    """The part of `Kernels` that sums use."""
+
+    def sum_rows(
+        self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
+    ) -> None: ...
+
+    def matmul(
+        self, rows: Rows, weights_LND: Weights, offsets: Tensor, dtype: torch.dtype
+    ) -> Tensor: ...
+
+    def matmul_sum(
+        self, rows_RD: Rows, weights_LND: Weights, routes: Routes, sums_TN: Tensor
+    ) -> None: ...
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -20,7 +34,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def summed_rows(kernels: "Kernels", rows: Tensor, slots: Tensor, probs: Tensor | None) -> Tensor:
+def summed_rows(kernels: SumKernels, rows: Tensor, slots: Tensor, probs: Tensor | None) -> Tensor:
     """`sum_rows`, starting from zero and rounded to the rows' dtype."""
     sums = rows.new_zeros(len(slots), rows.shape[1], dtype=sum_dtype(rows.dtype))
     kernels.sum_rows(rows, slots, probs, sums)
@@ -28,7 +42,7 @@ def summed_rows(kernels: "Kernels", rows: Tensor, slots: Tensor, probs: Tensor |
 
 
 def sum_rows_backward(
-    kernels: "Kernels",
+    kernels: SumKernels,
     dy: Tensor,
     slots: Tensor,
     probs: Tensor | None,
@@ -60,7 +74,7 @@ class TokenSums:
 
     max_held_bytes: int | None = None
 
-    def __init__(self, kernels: "Kernels", like: Tensor, tokens: int, width: int) -> None:
+    def __init__(self, kernels: SumKernels, like: Tensor, tokens: int, width: int) -> None:
         self.shape, self.dtype, self.device = (tokens, width), like.dtype, like.device
         self._kernels = kernels
         self._accumulators: Tensor | None = None
@@ -82,8 +96,8 @@ class TokenSums:
 
     def add_products(
         self,
-        kernels: "Kernels",
-        products: Sequence[tuple["Rows", Weights]],
+        kernels: SumKernels,
+        products: Sequence[tuple[Rows, Weights]],
         routes: Routes,
         tokens: slice = ALL_TOKENS,
     ) -> None:

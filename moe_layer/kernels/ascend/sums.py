@@ -8,7 +8,7 @@ from torch import Tensor
 from ..matrices import Weights
 from ..protocol import Kernels, Rows
 from ..routes import Routes
-from ..sums import ALL_TOKENS, TokenSums
+from ..sums import ALL_TOKENS, SumKernels, TokenSums
 from . import assertions, grouped, permutation, routing
 
 
@@ -48,7 +48,7 @@ class HeldSums(TokenSums):
 
     def add_products(
         self,
-        kernels: Kernels,
+        kernels: SumKernels,
         products: Sequence[tuple[Rows, Weights]],
         routes: Routes,
         tokens: slice = ALL_TOKENS,

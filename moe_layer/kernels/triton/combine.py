@@ -12,7 +12,7 @@ from torch import Tensor
 from ..matrices import Weights
 from ..protocol import Kernels, Rows
 from ..routes import Routes
-from ..sums import ALL_TOKENS, TokenSums
+from ..sums import ALL_TOKENS, SumKernels, TokenSums
 from .addresses import dense, dense_or_none
 from .arithmetic import store
 from .launch import Launcher
@@ -133,7 +133,7 @@ class HeldSums(TokenSums):
 
     def add_products(
         self,
-        kernels: Kernels,
+        kernels: SumKernels,
         products: Sequence[tuple[Rows, Weights]],
         routes: Routes,
         tokens: slice = ALL_TOKENS,
