@@ -74,7 +74,7 @@ _UNKNOWN_NETWORK = Network()
 class CostInputs(NamedTuple):
     """What a layer's shape and dtype make of one copy or one route. Memory is in bytes."""
 
-    legs: tuple[int, int, int, int]  # per copy: out and back in forward, then in backward
+    legs: tuple[int, ...]  # per copy: out and back in forward, then in backward
     int8: bool
     int8_backward: bool
     weights_per_expert: int
@@ -380,9 +380,9 @@ def cost_inputs(
     wide, z_size = sum_dtype(dtype), projections * expert_size
     token, probs = Field(dtype, hidden_size), Field(wide, top_k)
     int8, int8_backward, _ = PRECISIONS[precision]
-    out = row_bytes([*row_fields(dtype, hidden_size, int8), probs, Field(torch.int32, top_k)])
-    gradient = row_bytes(row_fields(dtype, hidden_size, int8_backward))
-    legs = out, row_bytes([token]), gradient, row_bytes([token, probs])
+    out = [*row_fields(dtype, hidden_size, int8), probs, Field(torch.int32, top_k)]
+    gradient = row_fields(dtype, hidden_size, int8_backward)
+    legs = tuple(row_bytes(fields, is_gpu) for fields in (out, [token], gradient, [token, probs]))
     # A route's output, a term of it, and its rounded form.
     output = 3 * wide.itemsize * hidden_size if batch_invariant else 0
     # dy, x and dx in the kernels' own forms.

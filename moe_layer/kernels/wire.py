@@ -32,14 +32,16 @@ def row_fields(dtype: torch.dtype, width: int, int8: bool) -> list[Field]:
     return [Field(torch.int8, width), Field(torch.float32, 1)] if int8 else [Field(dtype, width)]
 
 
-def row_bytes(fields: Sequence[Field]) -> int:
-    alignment = max(_ROW_ALIGNMENT_BYTES, _ROW_ALIGNMENT_VALUES * fields[0].dtype.itemsize)
+def row_bytes(fields: Sequence[Field], for_gpu: bool) -> int:
     size = sum(field.padded_bytes for field in fields)
-    return size if size < alignment else _round_up(size, alignment)  # too short for wide loads
+    alignment = max(_ROW_ALIGNMENT_BYTES, _ROW_ALIGNMENT_VALUES * fields[0].dtype.itemsize)
+    return _round_up(size, alignment) if for_gpu and size > alignment else size
 
 
 def empty_rows(height: int, fields: Sequence[Field], device: torch.device) -> Tensor:
-    return torch.empty(height, row_bytes(fields), dtype=torch.uint8, device=device)
+    """The meta device stands for a GPU, in a trace that counts bytes."""
+    width = row_bytes(fields, device.type in ("cuda", "meta"))
+    return torch.empty(height, width, dtype=torch.uint8, device=device)
 
 
 def unpack_rows(rows: Tensor, fields: Sequence[Field]) -> list[Tensor]:

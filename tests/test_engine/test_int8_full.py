@@ -178,4 +178,4 @@ def test_gradients_travel_as_int8():
         with WireTap() as tap:
             own.run(group=world(), precision=precision, strategy="mc2")
         sent[precision] = sum(tap.sent)
-    assert sent["int8"] - sent["int8_full"] == 32 * (4 * 512 - (512 + 32))  # a scale, padded
+    assert sent["int8"] - sent["int8_full"] == 32 * (4 * 512 - (512 + 8))

@@ -117,3 +117,15 @@ def test_rows_for_the_wire_are_aligned_and_hold_every_field(kernels, dtype, widt
     for place, column in zip(places, columns, strict=True):
         assert torch.equal(place, column[gather].to(place.dtype))
     assert places[0].stride(0) % 16 == places[0].data_ptr() % 32 == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32])
+def test_a_gpu_reads_the_wires_rows_where_they_lie(backend, dtype):
+    from moe_layer.kernels.triton.addresses import row_major
+    from moe_layer.kernels.wire import Field, empty_rows, row_bytes, unpack_rows
+
+    fields = [Field(dtype, 128), Field(torch.float32, 1), Field(torch.int32, 3)]
+    values, *_ = unpack_rows(empty_rows(5, fields, torch.device("meta")), fields)
+    assert values.stride(0) % 16 == values.stride(0) * dtype.itemsize % 32 == 0
+    assert row_major(values) is values
+    assert row_bytes(fields, for_gpu=False) == 128 * dtype.itemsize + 8 + 16
