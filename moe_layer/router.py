@@ -19,6 +19,7 @@ from .autograd.routing_weights import RoutingWeights
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .kernels import Kernels, routing, select, sum_dtype
+from .kernels.routes import one_group
 from .replay import replayed
 from .sharding.initialization import draw_seed, fill_like_linear_
 from .sharding.local_shard import local_shard, overwriting
@@ -48,14 +49,17 @@ class Counters:
                 self.demand = self.demand.to(device)
                 self.load = self.load.to(device)
 
-    def add(self, counts_E: Tensor, dropped: Tensor, is_demand: bool) -> None:
+    def add(self, counts_E: Tensor, dropped: Tensor | None, is_demand: bool) -> None:
         """A checkpoint's second pass adds nothing. Compiled code asks each time that it runs."""
-        once = _zero_if_recomputing_op if is_tracing() else _zero_if_recomputing
-        load = once(torch.cat([counts_E, dropped]))
+        load = counts_E if dropped is None else torch.cat([counts_E, dropped])
+        if is_tracing():
+            load = _zero_if_recomputing_op(load)
+        elif is_recomputing():
+            return
         self.follow(load.device)
-        self.load.add_(load)
+        self.load[: len(load)].add_(load)
         if is_demand:
-            self.demand.add_(load[:-1])
+            self.demand.add_(load[: len(counts_E)])
 
     def set_loss_scale(self, scale: float | Tensor) -> None:
         """Unseen by autograd, since graphs that await backward hold the tensor."""
@@ -161,7 +165,7 @@ class Router(nn.Module):
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
         count = routing.count_routes if kernels is None else kernels.count_routes
         counts_E = count(ids_TK, len(self.weight))
-        dropped = counts_E.new_zeros(1)
+        dropped = None
         if config.capacity_factor is not None:
             capacity = routing.capacity(counts_E.sum(), config.capacity_factor / len(counts_E))
             if kernels is None:
@@ -180,7 +184,7 @@ class Router(nn.Module):
         """Exact products summed in fp32 or wider, whatever autocast says."""
         dtype = torch.promote_types(x_TH.dtype, self.weight.dtype)
         rows, weights, backend = x_TH.to(dtype), self.weight[None], self.config.backend
-        offsets = torch.arange(2, device=rows.device) * rows.shape[0]
+        offsets = one_group(rows)
         if is_tracing():
             logits_TE = operators.run_grouped_matmul(
                 rows, weights, offsets, backend, sum_dtype(dtype), "float", False

@@ -65,11 +65,11 @@ class Product(NamedTuple):
             operand = self.kernels.dequantize(operand, dy.dtype)
         if like.mT.is_contiguous() and not like.is_contiguous():
             return self.weight_gradient(operand, dy, offsets, like.mT).mT
-        terms, gradient = [OuterProduct(dy, operand, offsets)], like.new_empty(like.shape)
-        if self.int8.wgrad:
-            counted(self.kernels).int8_weight_gradient(terms, gradient, False, self.rotate)
-        else:
-            counted(self.kernels).weight_gradient(terms, gradient, False)
+        terms, kernels = [OuterProduct(dy, operand, offsets)], counted(self.kernels)
+        if not self.int8.wgrad:
+            return kernels.new_weight_gradient(terms, like)
+        gradient = like.new_empty(like.shape)
+        kernels.int8_weight_gradient(terms, gradient, False, self.rotate)
         return gradient
 
 

@@ -407,8 +407,7 @@ def _tally(ranks_TK: Tensor, copies_TK: Tensor, ranges: int, size: int) -> tuple
 
 
 def _routing_hash(expert_ids: Tensor) -> Tensor:
-    """Of the ids and their places, modulo a prime."""
-    prime = 2**31 - 1
-    places = torch.arange(1, expert_ids.numel() + 1, device=expert_ids.device)
-    roots = places * 48271 % prime
-    return (roots * roots % prime * (expert_ids.flatten() + 2) % prime).sum()
+    """The sum of the ids, each times a scrambled number for its place. It may wrap around."""
+    prime, step = 2**31 - 1, 48271
+    roots = torch.arange(step, step * (expert_ids.numel() + 1), step, device=expert_ids.device)
+    return (roots * roots % prime * expert_ids.flatten()).sum()

@@ -100,16 +100,19 @@ class WeightGradients:
         for name, terms in self._terms.items():
             if terms:
                 with span("backward weight gradients"):
-                    self._multiply(name, terms, *self._destination(name, last))
+                    self._multiply(name, terms, last)
                 terms.clear()
         self._held_bytes.clear()
 
-    def _multiply(self, name: str, terms: list[OuterProduct], out: Stack, accumulate: bool) -> None:
+    def _multiply(self, name: str, terms: list[OuterProduct], last: bool) -> None:
         kernels, options = self._kernels, self._options
-        if options.int8.wgrad and name in ("gate_up", "down"):
-            kernels.int8_weight_gradient(terms, out, accumulate, options.rotate)
+        is_main = name in ("gate_up", "down")
+        if is_main and options.int8.wgrad:
+            kernels.int8_weight_gradient(terms, *self._destination(name, last), options.rotate)
+        elif is_main and last and name not in self._sums and name not in self._buffers:
+            self._sums[name] = kernels.new_weight_gradient(terms, self._wanted[name])
         else:
-            kernels.weight_gradient(terms, out, accumulate)
+            kernels.weight_gradient(terms, *self._destination(name, last))
 
     def _destination(self, name: str, last: bool) -> tuple[Stack, bool]:
         """Where the next sum goes, and whether it adds to what is there."""

@@ -13,6 +13,7 @@ from ..autograd.grouped_matmul import GroupedMatmul, Product
 from ..autograd.permute import Permute, Unpermute
 from ..engine.options import check_int8_depths
 from ..kernels import Backend, Precision, select
+from ..kernels.routes import one_group
 from ..torch_support import always_recomputed, eager_only, is_tracing
 
 
@@ -131,7 +132,7 @@ def merged_matmul(
     product = Product(select(backend, x.device, dtype), dtype, precision, rotate)
     x_TD = x.reshape(-1, x.shape[-1]).to(dtype)
     if expert_ids is None:
-        offsets = torch.arange(2, device=x.device) * len(x_TD)
+        offsets = one_group(x_TD)
         matrices = (weight.T[None] for weight in weights)
         results = GroupedMatmul.apply(product._replace(merges=True), x_TD, offsets, *matrices)
         return [y.view(*x.shape[:-1], y.shape[1]) for y in results]

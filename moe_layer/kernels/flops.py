@@ -58,5 +58,8 @@ class _Counted:
     def weight_gradient(self, terms: Sequence[OuterProduct], out: Stack, *rest: Any) -> Any:
         return self._run("weight_gradient", [t.offsets for t in terms], out, terms, out, *rest)
 
+    def new_weight_gradient(self, terms: Sequence[OuterProduct], like: Tensor) -> Any:
+        return self._run("new_weight_gradient", [t.offsets for t in terms], like, terms, like)
+
     def int8_weight_gradient(self, terms: Sequence[OuterProduct], out: Stack, *rest: Any) -> Any:
         return self._run("int8_weight_gradient", [t.offsets for t in terms], out, terms, out, *rest)

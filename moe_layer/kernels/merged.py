@@ -10,7 +10,7 @@ from torch import Tensor
 from .activation import Activation
 from .int8 import Int8Rows
 from .matrices import WeightList, Weights, stacked_view
-from .routes import Routes
+from .routes import Routes, one_group
 
 Rows = Tensor | Int8Rows
 GroupedGemm = Callable[..., Tensor]  # a back end's `matmul`
@@ -47,7 +47,7 @@ def split_product(
 ) -> list[Tensor]:
     """The rows times weights that have been joined, cut up again."""
     values = rows if isinstance(rows, Tensor) else rows.values
-    offsets = torch.arange(2, device=values.device) * len(values)
+    offsets = one_group(values)
     product = gemm(rows, whole_1ND, offsets, dtype)
     return [part.contiguous() for part in product.unsafe_split_with_sizes(widths, 1)]
 
@@ -80,8 +80,7 @@ def gated_linear(
 ) -> tuple[Tensor, Tensor | None]:
     """By a back end's `gate_up`, for one expert that has all the tokens."""
     tokens, device = len(x_TH), x_TH.device
-    offsets = torch.arange(2, device=device) * tokens
-    routes = Routes(torch.arange(tokens, device=device), offsets, tokens, 1)
+    routes = Routes(torch.arange(tokens, device=device), one_group(x_TH), tokens, 1)
     probs = torch.ones(tokens, dtype=torch.float32, device=device)
     weights, bias = joined([gate_IH, up_IH])[None], None if bias_Z is None else bias_Z[None]
     z_dtype = x_TH.dtype if keeps_z else None

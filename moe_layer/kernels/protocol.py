@@ -37,7 +37,7 @@ class OuterProduct(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A back end's kernels. A subclass inherits working defaults from `top_k` on."""
+    """A back end's kernels. A subclass inherits working defaults from `new_weight_gradient` on."""
 
     # The back end, as `select` takes it: "reference", "cpu", "triton" or "ascend".
     name: str
@@ -133,6 +133,13 @@ class Kernels(Protocol):
 
         The reference has a scale per `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
         """
+
+    def new_weight_gradient(self, terms: Sequence[OuterProduct], like_LND: Tensor) -> Tensor:
+        """`weight_gradient`, in a new contiguous tensor. A back end whose GEMM allocates its own
+        result saves a copy."""
+        gradient = like_LND.new_empty(like_LND.shape)
+        self.weight_gradient(terms, gradient, False)
+        return gradient
 
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
         """[T, k]: the ids of each row's highest scores, best first. Ties go to the lower id."""

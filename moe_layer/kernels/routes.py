@@ -6,6 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..torch_support import is_tracing
+
+
+def one_group(rows: Tensor) -> Tensor:
+    """The offsets [0, R] that give all rows to one expert, made without a copy from the host."""
+    height = rows.shape[0]
+    if is_tracing() or not height:  # neither a symbol nor 0 can be a step
+        return torch.arange(2, device=rows.device) * height
+    return torch.arange(0, 2 * height, height, device=rows.device)
+
 
 @dataclass(frozen=True)
 class Routes:

@@ -48,6 +48,15 @@ def _operands(term: OuterProduct) -> tuple[Tensor, Tensor, Tensor]:
     return left, right, term.offsets
 
 
+def _with_rows(terms: Sequence[OuterProduct]) -> list[OuterProduct]:
+    return [t for t in terms if len(t.left if t.left_gather is None else t.left_gather)]
+
+
+def _is_one_product(terms: Sequence[OuterProduct], like_LND: Tensor) -> bool:
+    """Whether one GEMM gives the whole gradient, rounded to no narrower a dtype than its own."""
+    return len(terms) == 1 and terms[0].left.dtype == like_LND.dtype
+
+
 def _gemm(
     rows: Rows,
     weights: Weights,
@@ -154,7 +163,11 @@ class AscendKernels(Kernels):
         return routes if spare else routes.without_spare_rows(int(routes.offsets[-1]))
 
     def put(self, routes: Routes, table_TK: Tensor, values_R: Tensor) -> None:
-        routing.put(routes, table_TK, values_R)
+        if routing.knows_every_slot(routes):  # then each slot fetches its value
+            places = routing.places_of(routes).view(-1, 1)
+            table_TK.copy_(permutation.unpermute(values_R[:, None], places).view_as(table_TK))
+        else:
+            routing.put(routes, table_TK, values_R)
 
     def token_sums(self, like: Tensor, tokens: int, width: int) -> TokenSums:
         return HeldSums(self, like, tokens, width)
@@ -318,12 +331,11 @@ class AscendKernels(Kernels):
         if not grouped.fits(out_LND.shape):
             _REFERENCE.weight_gradient(terms, out_LND, accumulate)
             return
-        like = shape_proxy(out_LND)
-        terms = [t for t in terms if len(t.left if t.left_gather is None else t.left_gather)]
+        like, terms = shape_proxy(out_LND), _with_rows(terms)
         if in_place := _in_place(out_LND):
             sums = in_place[0] if accumulate else in_place[0].zero_()
             terms = list(map(_reversed, terms)) if in_place[1] else terms
-        elif len(terms) == 1 and not accumulate and terms[0].left.dtype == like.dtype:
+        elif not accumulate and _is_one_product(terms, like):
             store_sums(grouped.outer_product(*_operands(terms[0])), out_LND, accumulate)
             return
         else:
@@ -332,6 +344,12 @@ class AscendKernels(Kernels):
             grouped.add_outer_product(sums, *_operands(term))
         if not in_place:
             store_sums(sums, out_LND, accumulate)
+
+    def new_weight_gradient(self, terms: Sequence[OuterProduct], like_LND: Tensor) -> Tensor:
+        terms = _with_rows(terms)
+        if not grouped.fits(like_LND.shape) or not _is_one_product(terms, like_LND):
+            return super().new_weight_gradient(terms, like_LND)
+        return grouped.outer_product(*_operands(terms[0])).to(like_LND.dtype)
 
     def int8_weight_gradient(
         self, terms: Sequence[OuterProduct], out_LND: Stack, accumulate: bool, rotate: bool

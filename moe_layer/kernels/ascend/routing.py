@@ -68,7 +68,15 @@ class _Inverse:
     order's storage, where a part of the routes finds it, and so does backward."""
 
     rows_TK: Tensor
-    has_spare_rows: bool = True
+    first_spare_row: Tensor | None  # None once the routes have no spare rows
+
+    @cached_property
+    def live_rows_TK(self) -> Tensor:
+        """With a number past all rows for each unused slot."""
+        rows = self.rows_TK
+        if self.first_spare_row is None:
+            return rows
+        return rows.where(rows < self.first_spare_row, rows.numel())
 
 
 def _inverse_of(routes: Routes) -> _Inverse | None:
@@ -85,7 +93,7 @@ class SortedRoutes(Routes):
 
     def without_spare_rows(self, rows: int) -> "SortedRoutes":
         if inverse := _inverse_of(self):
-            inverse.has_spare_rows = False
+            inverse.first_spare_row = None
         return replace(self, order=self.order[:rows])
 
     @cached_property
@@ -103,7 +111,7 @@ def sort_routes(expert_ids: Tensor, num_experts: int) -> Routes:
     keys = expert_ids.clamp(-1, num_experts).int().remainder_(groups).contiguous()
     numbers = counting(slots, device).view(torch.int8).view(slots, -1)
     order, rows, ends, _ = init_routing(numbers, keys.view(-1, 1), groups)
-    vars(order.untyped_storage())["inverse"] = _Inverse(rows.view(keys.shape))
+    vars(order.untyped_storage())["inverse"] = _Inverse(rows.view(keys.shape), ends[-2])
     offsets = torch.cat([counting(1, device, torch.int64), ends[:-1]])
     return SortedRoutes(
         order.view(torch.int32)[:, 0],
@@ -116,9 +124,14 @@ def sort_routes(expert_ids: Tensor, num_experts: int) -> Routes:
 
 
 def _unless_spare(routes: Routes, values_R: Tensor, otherwise: int) -> Tensor:
-    if (inverse := _inverse_of(routes)) and not inverse.has_spare_rows:
+    if (inverse := _inverse_of(routes)) and inverse.first_spare_row is None:
         return values_R
     return values_R.where(counting(len(routes), values_R.device) < routes.offsets[-1], otherwise)
+
+
+def knows_every_slot(routes: Routes) -> bool:
+    """Whether each slot has a row, perhaps a spare one, and the sort has told which."""
+    return len(routes) == routes.num_tokens * routes.top_k and _inverse_of(routes) is not None
 
 
 def places_of(routes: Routes) -> Tensor:
@@ -128,10 +141,10 @@ def places_of(routes: Routes) -> Tensor:
         rows = _unless_spare(routes, counting(height, routes.order.device), height)
         places = rows.new_full((slots,), height).scatter_(0, routes.order.long(), rows)
         return places.view(routes.num_tokens, routes.top_k)
-    rows = inverse.rows_TK
+    rows = inverse.live_rows_TK
     if first := int(routes.order.storage_offset()):  # the rows of earlier parts wrap around
         rows = (rows - first).remainder_(slots)
-    return rows.where(rows < routes.offsets[-1], height) if inverse.has_spare_rows else rows
+    return rows
 
 
 def put(routes: Routes, table_TK: Tensor, values_R: Tensor) -> None:

@@ -45,10 +45,10 @@ def test_the_census_sees_what_is_slow():
 @pytest.mark.parametrize(
     ("options", "launches"),
     [
-        ({}, 79),
-        ({"precision": "int8_full"}, 91),
-        ({"precision": "float"}, 70),
-        ({"shared_expert_size": 128}, 131),
+        ({}, 68),
+        ({"precision": "int8_full"}, 82),
+        ({"precision": "float"}, 59),
+        ({"shared_expert_size": 128}, 116),
     ],
     ids=str,
 )
@@ -82,9 +82,9 @@ def test_no_option_makes_a_lone_rank_wait_or_leave_the_ai_cores(options):
 @on_ranks(2)
 def test_two_ranks_wait_only_for_their_counts():
     for options, launches in [
-        ({}, 207),
-        ({"precision": "int8_full"}, 225),
-        ({"precision": "float"}, 189),
+        ({}, 198),
+        ({"precision": "int8_full"}, 216),
+        ({"precision": "float"}, 180),
     ]:
         census = training_step(world(), **options)
         assert len(census.launches) <= launches, len(census.launches)

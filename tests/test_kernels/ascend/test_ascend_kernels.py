@@ -49,7 +49,7 @@ def test_a_step_runs_on_the_vendors_operators():
         "swiglu": 2,
         "swiglu_backward": 1,
         "moe_init_routing_v2": 2,
-        "moe_token_unpermute": 2,
+        "moe_token_unpermute": 3,  # y, dx and dprobs
         "moe_token_unpermute_grad": 1,
     }
 
