@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from moe_layer.comm import pairwise
 from moe_layer.engine.loans import apply_loans
+from moe_layer.kernels import wire
 
 # Options under which a loan costs only one route, so that a small layer lends too.
 LENDS = {"borrow_experts": 2, "link_gbps": 1e6}
@@ -130,6 +131,12 @@ class WireTap:
 
     def __exit__(self, *exception):
         pairwise.start = self._real
+
+
+def padded_rows():
+    """While active, the wire's rows are padded on every device as they are on a GPU."""
+    row_bytes = wire.row_bytes
+    return mock.patch.object(wire, "row_bytes", lambda fields, _: row_bytes(fields, for_gpu=True))
 
 
 @contextlib.contextmanager

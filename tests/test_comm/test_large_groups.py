@@ -18,7 +18,16 @@ from support.oracle import (
     loop_moe,
     share_of,
 )
-from support.ranks import LENDS, WireTap, gather, lending_seen, on_ranks, whole, world
+from support.ranks import (
+    LENDS,
+    WireTap,
+    gather,
+    lending_seen,
+    on_ranks,
+    padded_rows,
+    whole,
+    world,
+)
 
 from moe_layer.comm import pairwise, transport
 from moe_layer.comm.header import OutOfStepError
@@ -257,6 +266,22 @@ def test_a_token_crosses_to_a_node_once_and_loans_stay_within_it():
     problem.ids[:, :4] = torch.arange(4)
     plain, lent = (bytes_between_nodes(problem, counts, **NODES, **more) for more in ({}, LENDS))
     assert lent < 1.01 * plain
+
+
+@on_ranks(4)
+def test_rows_padded_as_on_a_gpu_give_the_same_bits():
+    counts = [40, 5, 0, 31]
+    problem = skewed(counts, hidden=41, dtype=torch.bfloat16)
+    for feature, schedule, precision in itertools.product(
+        [{}, *features(4)], SCHEDULES[:-1], ["float", "int8_full"]
+    ):
+        options = {**feature, **schedule, "precision": precision}
+        with WireTap() as tight:
+            wanted = run(problem, counts, **options)
+        with padded_rows(), WireTap() as padded:
+            got = run(problem, counts, **options)
+        assert_same_bits(got, wanted)
+        assert sum(padded.sent) > sum(tight.sent)
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.oracle import error
+from support.ranks import padded_rows
 
 from moe_layer import MoEConfig, MoELayer
 from moe_layer.kernels import Routes, routing, select, wire
@@ -113,7 +114,8 @@ def test_rows_for_the_wire_are_aligned_and_hold_every_field(kernels, dtype, widt
     columns.append(torch.randint(-1, 300, (17, 9)).T)
     fields.append(wire.Field(torch.int32, 17))
     gather = torch.randint(9, (21,))
-    places = wire.unpack_rows(kernels.pack_rows(columns, fields, gather), fields)
+    with padded_rows():
+        places = wire.unpack_rows(kernels.pack_rows(columns, fields, gather), fields)
     for place, column in zip(places, columns, strict=True):
         assert torch.equal(place, column[gather].to(place.dtype))
     assert places[0].stride(0) % 16 == places[0].data_ptr() % 32 == 0
