@@ -53,7 +53,7 @@ class Counters:
         """A checkpoint's second pass adds nothing. Compiled code asks each time that it runs."""
         load = counts_E if dropped is None else torch.cat([counts_E, dropped])
         if is_tracing():
-            load = _zero_if_recomputing_op(load)
+            load = _zero_if_recomputing(load)
         elif is_recomputing():
             return
         self.follow(load.device)
@@ -69,14 +69,12 @@ class Counters:
             self.loss_scale.data.fill_(scale)
 
 
+@torch.library.custom_op("moe_layer::zero_if_recomputing", mutates_args=())
 def _zero_if_recomputing(counts: Tensor) -> Tensor:
     return torch.zeros_like(counts) if is_recomputing() else counts.clone()
 
 
-_zero_if_recomputing_op = torch.library.custom_op(
-    "moe_layer::zero_if_recomputing", _zero_if_recomputing, mutates_args=()
-)
-_zero_if_recomputing_op.register_fake(torch.empty_like)
+_zero_if_recomputing.register_fake(torch.empty_like)
 
 
 class Routing(NamedTuple):

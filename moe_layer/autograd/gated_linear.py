@@ -13,6 +13,7 @@ from torch import Tensor
 from ..engine.arithmetic import without_autocast
 from ..kernels import Activation, Backend, Kernels, select
 from ..kernels.backends import has_kernels
+from ..kernels.routes import one_group
 from ..torch_support import eager_only
 from .first_order import Saved, first_order
 from .grouped_matmul import Product
@@ -118,7 +119,7 @@ class _Projection(torch.autograd.Function):
                 dweight = dy.T @ rows if wants_weight else None
                 drows = dy @ weight.to(dy.dtype) if wants_rows else None
         else:
-            offsets, weights = torch.tensor([0, len(dy)], device="cpu"), weight[None]
+            offsets, weights = one_group(dy), weight[None]
             if wants_weight:
                 dweight = product.weight_gradient(dy, rows, offsets, weights)[0]
             if wants_rows:

@@ -11,7 +11,7 @@ from ..activation import Activation
 from ..int8 import BLOCK, Int8Rows
 from ..matrices import PackedWeights, Stack, Weights, shape_proxy
 from ..protocol import Kernels, OuterProduct, Rows
-from ..routes import Routes
+from ..routes import Routes, one_group
 from .arguments import (
     as_activation,
     as_arrays,
@@ -246,7 +246,7 @@ class CpuKernels(Kernels):
             native.Weights(as_arrays(gate_IH), as_arrays(up_IH), False, True, None),
             None if bias_Z is None else bias_Z[None].contiguous(),
             None,
-            torch.tensor([0, tokens], device="cpu"),
+            one_group(x_TH),
             torch.ones(tokens, dtype=torch.float32, device="cpu"),
             as_activation(activation),
             None,
