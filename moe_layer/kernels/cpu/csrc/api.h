@@ -22,14 +22,13 @@
 // The layout's words:
 //   word    32 bits along the depth: one fp32, two bf16 or four int8 values
 //   step    one word of depth
-//   turn    one iteration of the micro-kernel's loop: one step, or two on some instruction sets
-//   panel   kPanelWidth columns (NR) by all steps of a block: the micro-kernel's packed operand
-//   tile    the accumulators in registers: kTileRows rows (MR) by one panel
-//   band    kBand columns. It keeps gate columns beside their up columns, for the epilogue
-//   unit    a column of the activation's output: a gate and up pair, if it is gated
-//   block   the columns and steps of one expert (NC by KC) that are packed into L2 together
-//   sweep   all of an expert's rows times one block: the macro-kernel
-//   run     packed columns that are consecutive rows of the unpacked W
+//   turn    one iteration of the micro-kernel's loop: one step, or up to four on some instruction
+//   sets panel   kPanelWidth columns (NR) by all steps of a block: the micro-kernel's packed
+//   operand tile    the accumulators in registers: kTileRows rows (MR) by one panel band    kBand
+//   columns. It keeps gate columns beside their up columns, for the epilogue unit    a column of
+//   the activation's output: a gate and up pair, if it is gated block   the columns and steps of
+//   one expert (NC by KC) that are packed into L2 together sweep   all of an expert's rows times
+//   one block: the macro-kernel run     packed columns that are consecutive rows of the unpacked W
 //   strip   a range of columns that one thread, or one pass, takes at a time
 //   chunk   four cache lines: the unit of software prefetch
 #pragma once

@@ -26,6 +26,7 @@ constexpr int kLanes = MOE_LANES;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::int16_t Halves __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t UnsignedHalves __attribute__((vector_size(4 * kLanes)));
 typedef Word Words __attribute__((vector_size(4 * kLanes)));
 
 struct Bf16 {

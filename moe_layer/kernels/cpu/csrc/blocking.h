@@ -15,7 +15,8 @@ namespace {
 constexpr Index kMaxBlockWidth = 256;
 constexpr Index kFloatBlockSteps = 256;
 // The widest vectors come with the largest caches.
-constexpr Index kInt8BlockBytes = (kLanes < 16 ? 64 : 128) << 10;
+constexpr Index kFloatBlockWidth = kLanes < 16 ? 128 : kMaxBlockWidth;
+constexpr Index kInt8BlockBytes = 128 << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
 constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
@@ -164,7 +165,7 @@ class GroupedProduct {
   };
 
   Index block_width(Index wanted) const {
-    const Index fits = kIsInt8<Product> ? kInt8BlockBytes / weights_.depth : kMaxBlockWidth;
+    const Index fits = kIsInt8<Product> ? kInt8BlockBytes / weights_.depth : kFloatBlockWidth;
     return larger(kBand, smaller(smaller(wanted, fits), kMaxBlockWidth) / kBand * kBand);
   }
 

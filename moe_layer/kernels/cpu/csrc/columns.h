@@ -1,5 +1,7 @@
 // Quantising each column of a matrix, for dgrad and wgrad, whose depth runs down the rows. A lane
-// holds a column, so the Hadamard rotation needs no shuffle and the bytes come out as panels.
+// holds a column, so the Hadamard rotation needs no shuffle and the bytes come out as panels. Rows
+// of bf16 can take the same way: two values share a word, which halves the cost of transposing
+// them.
 #pragma once
 
 #include "packed.h"
@@ -60,6 +62,28 @@ class ColumnQuantizer {
     }
   }
 
+  // Whether quantize_rows takes these rows, and is faster than RowQuantizer. With wider vectors the
+  // rotated rows outgrow L1.
+  static bool suits_rows(const Matrix& from, const Rotation& rotation) {
+    return kLanes == 8 && from.dtype == Dtype::bf16 && rotation.factors &&
+           from.columns % kRotationBlock == 0;
+  }
+
+  // kLanes rows, from `first` on, become that many columns of a panel.
+  void quantize_rows(const Matrix& from, Index first, const Rotation& rotation, Word* panel,
+                     float* scales) {
+    trickle_ = {};
+    Floats* const rotated = rotated_.reserve(from.columns);
+    Ints peak{};
+    for (Index at = 0; at < from.columns; at += kRotationBlock) {
+      near_stages_of_rows(from, first, at, rotation.factors, rotated + at);
+      far_stages<2 * kLanes, kRotationBlock / (2 * kLanes)>(rotated + at, 1, 0, &peak);
+    }
+    const Floats scale = scales_of(peak, rotation.gain);
+    store(scales, scale);
+    round(rotated, from.columns / 4, 1 / scale * rotation.gain, panel);
+  }
+
  private:
   // A strip of columns is as wide as a cache line of 16-bit values.
   static constexpr Index kStrip = 32, kVectors = kStrip / kLanes;
@@ -102,11 +126,39 @@ class ColumnQuantizer {
     }
   }
 
+  // The same for one rotation block of kLanes rows, in groups of 2 kLanes values. Meanwhile the
+  // next kLanes rows are prefetched.
+  static MOE_NOINLINE void near_stages_of_rows(const Matrix& from, Index row, Index column,
+                                               const float* factors, Floats* out) {
+    const char* const first = from.at(row, column);
+    const Index row_bytes = from.row_bytes;
+    const Index ahead = kLanes * row_bytes + (kLanes - 1) * column * sizeof(Bf16);
+    for (Index at = 0; at < kRotationBlock; at += 2 * kLanes) {
+      Chunk{reinterpret_cast<std::uintptr_t>(first) + ahead + kLanes * at * sizeof(Bf16)}
+          .prefetch();
+      Words pairs[kLanes];
+      MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        pairs[i] = read<Words>(first + i * row_bytes + at * sizeof(Bf16));
+      }
+      transpose(pairs);
+      // The factors are powers of two, so the first stage is exact as an FMA too.
+      Floats v[2 * kLanes];
+      MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+        const Floats even = (Floats)(pairs[i] << 16), factor = splat(factors[at + 2 * i]);
+        const Floats odd = (Floats)(pairs[i] & 0xffff0000) * factors[at + 2 * i + 1];
+        v[2 * i] = multiply_add(even, factor, odd);
+        v[2 * i + 1] = multiply_add(even, factor, -odd);
+      }
+      hadamard_across_vectors<2 * kLanes, 2>(v);
+      MOE_UNROLL for (int i = 0; i < 2 * kLanes; ++i) out[at + i] = v[i];
+    }
+  }
+
   // The remaining butterflies, among kGroups groups of kRows rows, in place. Updates each column's
   // absolute maximum in `peaks`.
   template <int kRows, int kGroups>
-  MOE_NOINLINE void far_stages(Floats* values, Index stride, Ints* peaks) {
-    for (Index vector = 0; vector < kVectors; ++vector, values += stride) {
+  MOE_NOINLINE void far_stages(Floats* values, Index vectors, Index stride, Ints* peaks) {
+    for (Index vector = 0; vector < vectors; ++vector, values += stride) {
       Ints peak = peaks[vector];
       for (int row = 0; row < kRows; ++row) {
         if (row % 4 == 0) trickle_.advance(kGroups * kLanes);
@@ -136,7 +188,7 @@ class ColumnQuantizer {
         trickle_.advance(kRows * kStrip / 2);
         near_stages<T, kRows, kInBf16>(from.rows + k, from.skipped_bytes, factors, out + k, stride);
       }
-      far_stages<kRows, kSize / kRows>(out + at, stride, peaks);
+      far_stages<kRows, kSize / kRows>(out + at, kVectors, stride, peaks);
     }
     if constexpr (kSize > 1) rotate<T, kSize / 2>(from, at, rotation, out, stride, peaks);
   }

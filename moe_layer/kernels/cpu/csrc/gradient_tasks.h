@@ -11,6 +11,7 @@ namespace {
 struct GradientTask {
   Index expert, first_output;
   StoreRows store;
+  Index depth;  // the expert's rows
 
   // For an expert without rows: zeroes its gradient, or leaves it untouched when accumulating.
   void leave_idle() const {
@@ -94,7 +95,7 @@ void share_gradients(const OuterProduct* terms, Index num_terms, const Matrix* o
       Matrix part = out[expert];
       part.data = part.at(first);
       part.rows = smaller(height, outputs - first);
-      tasks.push_back({expert, first, {{part}, accumulate, bypasses_cache}});
+      tasks.push_back({expert, first, {{part}, accumulate, bypasses_cache}, depths[expert] - 1});
     }
   }
   share_looking_ahead(tasks, threads, make_worker);

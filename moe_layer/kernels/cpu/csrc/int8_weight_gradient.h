@@ -93,14 +93,39 @@ class Int8OuterProductWorker {
   Sweeper<Int8Product> sweeper_;
 };
 
+// Whether an expert with `rows` rows gets its `gradient` in int8. Quantising, and scaling the sums,
+// must be paid for by enough rows, and by more if each left column meets few right ones. Small
+// gradients take little time either way, and stay as on the other back ends. The rule is the same
+// on every instruction set, so that results do not depend on the machine's speed.
+bool takes_int8(Index rows, const Matrix& gradient) {
+  return gradient.rows * gradient.columns < 1 << 16 || rows >= 32 + 8192 / gradient.columns;
+}
+
+// Gives each task to the worker that takes_int8 chooses.
+template <class Product>
+struct MixedOuterProductWorker {
+  const Matrix& gradient;
+  Int8OuterProductWorker int8;
+  OuterProductWorker<Product> floats;
+
+  void run(const GradientTask& task, const GradientTask* next) {
+    takes_int8(task.depth, gradient) ? int8.run(task, next) : floats.run(task, next);
+  }
+};
+
 void int8_weight_gradient(const OuterProduct* terms, Index num_terms, const float* signs,
                           const Matrix* out, bool accumulate, int threads) {
   // Every task quantises `right` anew, so tasks are as tall as the cache allows.
-  const auto most_outputs = [](Index depth) {
+  const auto most_outputs = [=](Index depth) {
+    if (!takes_int8(depth, *out)) return most_float_outputs(Fp32Product{}, depth);
     return kPanelBytesInL2 / smaller(depth, kRowsPerScale) * 2;
   };
-  share_gradients(terms, num_terms, out, accumulate, threads, most_outputs,
-                  [=] { return Int8OuterProductWorker(terms, num_terms, signs); });
+  with_float_product(terms, [&](auto product) {
+    share_gradients(terms, num_terms, out, accumulate, threads, most_outputs, [=] {
+      return MixedOuterProductWorker<decltype(product)>{
+          *out, {terms, num_terms, signs}, {terms, num_terms}};
+    });
+  });
 }
 
 }  // namespace

@@ -66,13 +66,43 @@ class Operand {
   Index stride_;
 };
 
+MOE_INLINE Ints lane_numbers() {
+  Ints lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// The remainders of several rows, one row's after another's.
+class Remainders {
+ public:
+  // Moves the bytes `taken` out of a vector of a row's words, from `step` on. Returns what is left.
+  MOE_INLINE Words take(Words words, Words taken, Index step) {
+    typedef std::int8_t Bytes __attribute__((vector_size(sizeof(Words))));
+    if (size_ + kLanes > Index(room_.size())) room_.resize(2 * (size_ + kLanes));
+    Remainder* to = room_.data() + size_;
+    const unsigned used = lane_mask(taken != 0);
+    MOE_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      *to = {Word((step + lane) * kPanelWidth), taken[lane]};
+      to += used >> lane & 1;
+    }
+    size_ = to - room_.data();
+    return (Words)((Bytes)words - (Bytes)taken);
+  }
+  void clear() { size_ = 0; }
+  Index size() const { return size_; }
+  const Remainder* data() const { return room_.data(); }
+
+ private:
+  std::vector<Remainder> room_;
+  Index size_ = 0;
+};
+
 // Int8 rows, each with its zero-point compensation.
 //
 // Without VNNI, the fastest int8 instruction (vpmaddubsw) adds two products of an unsigned and a
 // signed byte in 16 bits, and saturates. It cannot while the absolute value of the two signed
-// bytes' sum is at most 128. A pair of steps adds four products of weights within +-127, which fit
-// while the four bytes' absolute values sum to at most 258. The few words that break either rule
-// (about 5% of a rotated row) are halved, and the other half is added afterwards, as a Remainder.
+// bytes' sum is at most 128. The few words that break this rule, or the bound of their chain (about
+// 5% of a rotated row), are halved, and the other half is added afterwards, as a Remainder.
 template <>
 class Operand<Int8Product> {
  public:
@@ -99,13 +129,12 @@ class Operand<Int8Product> {
     words_.reserve(selection.count * stride_);
     remainders_.resize(divide_up(selection.count, kRowsPerTask));
     share_rows(selection.count, threads, [&](Index first, Index last) {
-      std::vector<Remainder>& remainders = remainders_[first / kRowsPerTask];
+      Remainders& remainders = remainders_[first / kRowsPerTask];
       remainders.clear();
-      Buffer<Word> scratch(kSteps == 1 ? 0 : stride_);
       Index ends[kRowsPerTask + 1] = {};
       for (Index row = first; row < last; ++row) {
-        rows_.data()[row] = prepare(matrix, selection.from.source(row),
-                                    words_.data() + row * stride_, scratch.data(), remainders);
+        rows_.data()[row] =
+            prepare(matrix, selection.from.source(row), words_.data() + row * stride_, remainders);
         ends[row - first + 1] = remainders.size();
       }
       for (Index row = first; row < last; ++row) {
@@ -120,12 +149,9 @@ class Operand<Int8Product> {
   }
 
  private:
-  static constexpr Index kSteps = MOE_PAIRS_INT8_STEPS ? 2 : 1;  // that are added in 16 bits
-
-  static MOE_INLINE Halves low_bytes(Words v) { return (Halves)(v << 8) >> 8; }
-  static MOE_INLINE Halves high_bytes(Words v) { return (Halves)v >> 8; }
+  static MOE_INLINE Words halved(Words v) { return (v >> 1 & 0x7f7f7f7f) | (v & 0x80808080); }
+  static MOE_INLINE Halves sum_pairs(Words v) { return ((Halves)(v << 8) >> 8) + ((Halves)v >> 8); }
   static MOE_INLINE Halves size_of(Halves h) { return h < 0 ? -h : h; }
-  static MOE_INLINE Halves over_pair(Halves h) { return h + (Halves)swap_lanes<1>((Floats)h); }
   static MOE_INLINE Ints widened(Halves h) {
     return ((Ints)((Words)h << 16) >> 16) + ((Ints)h >> 16);
   }
@@ -135,84 +161,58 @@ class Operand<Int8Product> {
     const Word* const words = reinterpret_cast<const Word*>(matrix.at(row));
     // Any row but the last has more memory after it, which is faster to mask than to leave unread.
     const bool has_room = (matrix.rows - 1 - row) * matrix.row_bytes >= Index(sizeof(Words));
-    Ints lanes;
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     Words total{};
     for (Index step = 0; kPanelByteOffset && step < steps_; step += kLanes) {
       const Index left = steps_ - step;
       prefetch_stream(words + step, sizeof(Words));
       const Words v =
           (Words)load(reinterpret_cast<const float*>(words) + step, has_room ? kLanes : left);
-      total = dot_int8(total, (Words)(lanes < int(left)) & 0x01010101, v);
+      total = dot_int8(total, (Words)(lane_numbers() < int(left)) & 0x01010101, v);
     }
-    return {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset, matrix.scales[row]};
+    return {words, nullptr, nullptr, sum_lanes(total) * -kPanelByteOffset, 0, matrix.scales[row]};
   }
 
-  // Copies a row to `out`, zero-padded, and splits the words that could saturate.
-  Int8Row prepare(const Matrix& matrix, Index row, Word* out, Word* scratch,
-                  std::vector<Remainder>& remainders) const {
-    Word* const words = kSteps == 1 ? out : scratch;
-    const Index padded = round_up(steps_, kLanes);
-    write(words + padded - kLanes, Words{});
-    std::memcpy(words, matrix.at(row), matrix.columns);
-    Ints total{};
-    for (Index step = 0; step < padded; step += kLanes) {
-      const Words v = read<Words>(words + step);
-      total += widened(low_bytes(v) + high_bytes(v));
-      for (unsigned unsafe = unsafe_lanes(v); unsafe; unsafe &= unsafe - 1) {
-        const Word at = step + __builtin_ctz(unsafe);
-        remainders.push_back({at, take_half(words[at])});
+  // Copies a row to `words`, zero-padded, and splits those that are too large.
+  Int8Row prepare(const Matrix& matrix, Index row, Word* words, Remainders& remainders) const {
+    const Index whole_turns = steps_ / kChainSteps * kChainSteps;
+    Ints all{}, kept{};  // the sums of the bytes
+    Word* out = words;
+    for (Index step = 0; step < steps_; step += kLanes) {
+      Words v = bytes_at(matrix, row, 4 * step);
+      all += widened(sum_pairs(v));
+      if constexpr (kInt8Saturates) {
+        // The first round is unconditional, since that branch could not be predicted.
+        Ints split = too_large(v);
+        do {
+          v = remainders.take(v, halved(v) & (Words)split, step);
+        } while (lane_mask(split = too_large(v)));
       }
+      if (whole_turns < steps_ && whole_turns < step + kLanes)
+        v = remainders.take(v, v & (Words)(lane_numbers() >= int(whole_turns - step)), step);
+      kept += widened(sum_pairs(v));
+      out = lay_out(v, sum_pairs(v), out);
     }
-    if constexpr (kSteps == 2) {
-      if (const Word last = steps_ - 1; steps_ % 2)
-        remainders.push_back({last, std::exchange(words[last], 0)});
-      total -= lay_out_pairs(words, padded, out);
-    }
-    return {out, nullptr, nullptr, Word(sum_lanes(total)) * -kPanelByteOffset, matrix.scales[row]};
+    const auto start = [](Ints sums) { return Word(sum_lanes(sums)) * -kPanelByteOffset; };
+    return {words, nullptr, nullptr, start(all), start(all - kept), matrix.scales[row]};
   }
 
-  static MOE_INLINE unsigned unsafe_lanes(Words v) {
-    if constexpr (!kInt8Saturates) return 0;
-    Halves unsafe = size_of(low_bytes(v) + high_bytes(v)) > 128;
-    if constexpr (kSteps == 2) {
-      const Halves sizes = size_of(low_bytes(v)) + size_of(high_bytes(v));
-      unsafe |= (over_pair(sizes) > 258) & (sizes > 129);
-    }
-    return lane_mask((Ints)unsafe != 0);
+  static MOE_INLINE Words bytes_at(const Matrix& matrix, Index row, Index column) {
+    const Index left = matrix.columns - column;
+    if (left >= Index(sizeof(Words))) return read<Words>(matrix.at(row, column));
+    Words padded{};
+    std::memcpy(&padded, matrix.at(row, column), left);
+    return padded;
   }
 
-  // Writes each two words and their compensation, for dot_int8_pair. Returns the sum of the bytes,
-  // spread over the lanes.
-  static Ints lay_out_pairs(const Word* words, Index count, Word* out) {
-    Ints total{};
-    for (Index step = 0; step < count; step += kLanes) {
-      const Words v = read<Words>(words + step);
-      const Halves sums = low_bytes(v) + high_bytes(v);
-      total += widened(sums);
-      // Only the low nine bits of a half matter, and the mask keeps them from spilling over.
-      const Words starts = (Words)(-over_pair(sums) & 511) << 7;
-      MOE_UNROLL for (int lane = 0; lane < kLanes; lane += 2, out += 3) {
-        std::memcpy(out, words + step + lane, 2 * sizeof(Word));
-        out[2] = starts[lane];
-      }
-    }
-    return total;
-  }
-
-  static Word take_half(Word& word) {
-    std::int8_t kept[4], taken[4];
-    write(kept, word);
-    for (int i = 0; i < 4; ++i) kept[i] -= taken[i] = kept[i] / 2;
-    word = read<Word>(kept);
-    return read<Word>(taken);
+  MOE_INLINE Ints too_large(Words v) const {
+    return (Ints)((size_of(sum_pairs(v)) > 128) | breaks_chain(v, steps_)) != 0;
   }
 
   const Index* lookup_ = nullptr;
   Index steps_ = 0, stride_ = 0;
   Buffer<Word> words_;
   Buffer<Int8Row> rows_;
-  std::vector<std::vector<Remainder>> remainders_;
+  std::vector<Remainders> remainders_;
 };
 
 }  // namespace

@@ -172,9 +172,14 @@ class WeightPanels {
       if (weights_.transposed) run = upright(run, std::exchange(first_value, 0), values_in(block));
       for (Index at = 0; at < smaller(kHalfBand, block.width - half); at += kLanes) {
         const Run some{run.matrix, run.first + at, larger(0, smaller(kLanes, run.count - at))};
-        encode_rows(some, first_value, values_in(block), rows, stride, scales + half + at);
-        transpose_into_panel(rows, stride, block.steps,
-                             words + panel_offset(half + at, block.steps));
+        Word* const panel = words + panel_offset(half + at, block.steps);
+        if (kIsInt8<Product> && some.count == kLanes &&
+            columns_.suits_rows(run.matrix, rotation_)) {
+          columns_.quantize_rows(run.matrix, some.first, rotation_, panel, scales + half + at);
+        } else {
+          encode_rows(some, first_value, values_in(block), rows, stride, scales + half + at);
+          transpose_into_panel(rows, stride, block.steps, panel);
+        }
       }
     }
   }

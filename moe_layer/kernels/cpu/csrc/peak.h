@@ -35,9 +35,9 @@ double multiply_tiles() {
     out[r] = reinterpret_cast<char*>(sums);
   }
   Prefetches none{};
+  const Tile tile{panel, scales, 0, kSteps, nullptr, 0, out, 0, Sink::f32, true};
   for (Index step = 0; step < kPeakSteps; step += kSteps)
-    multiply_rows<Product>(rows, kRows, {panel, scales, 0, kSteps, nullptr, 0, out, 0, Sink::f32},
-                           none);
+    multiply_rows<Product>(rows, kRows, tile, none);
   return 2.0 * kPeakSteps * kRows * kPanelWidth * Product::kPerWord;
 }
 

@@ -67,6 +67,11 @@ class Sweeper {
     std::optional<Sink> sink;
     if constexpr (kStores) sink = finishes ? epilogue.sink(block) : sink;
     const bool lists = finishes && sink != Sink::f32_past_cache && sink != Sink::bf16_past_cache;
+    bool* const chained = chained_.reserve(block.width / kPanelWidth);
+    for (Index column = 0; column < block.width; column += kPanelWidth)
+      chained[column / kPanelWidth] =
+          kIsInt8<Product> &&
+          takes_chains(panels.words + column * block.steps, block.steps, last - first);
 
     for (Index row = first; row < last; row += kRows) {
       const Index count = smaller(kRows, last - row);
@@ -104,7 +109,8 @@ class Sweeper {
                         block.width,
                         out_rows,
                         column,
-                        sink.value_or(Sink::f32)};
+                        sink.value_or(Sink::f32),
+                        chained[column / kPanelWidth]};
         multiply_rows<Product>(rows, count, tile, prefetches);
       }
       if (finishes && !sink) epilogue(block, row, {out, count, block.width});
@@ -115,6 +121,7 @@ class Sweeper {
  private:
   Chunks chunks_;
   Buffer<float> sums_;
+  Buffer<bool> chained_;  // for each panel
 };
 
 }  // namespace

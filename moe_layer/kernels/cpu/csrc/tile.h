@@ -3,17 +3,17 @@
 // a picture of the panels, and defines these words.
 #pragma once
 
+#include "chains.h"
 #include "convert.h"
 #include "prefetch.h"
 
 namespace moe {
 namespace {
 
-constexpr Index kPanelWidth = kTileVectors * kLanes;
-
-// A word that was split to keep dot_int8 from saturating: the part still to be added at `step`.
+// A word that was split to keep dot_int8 from saturating, or a chain from overflowing: the part
+// still to be added, and where in a panel its step begins.
 struct Remainder {
-  Word step, bytes;
+  Word offset, bytes;
 };
 
 struct FloatRow {
@@ -25,8 +25,8 @@ struct Int8Row {
   const Word* words;
   const Remainder *remainders, *remainders_end;
   // Zero-point compensation, with which the accumulators start: -kPanelByteOffset times the sum of
-  // the row's bytes. Paired steps carry their own compensation, so their bytes are not counted.
-  Word start;
+  // the row's bytes. Chains carry their own compensation, so the second leaves out their bytes.
+  Word start, start_if_chained;
   float scale;
 };
 
@@ -82,16 +82,20 @@ struct Tile {
   char* const* out;  // the rows, to be written from `column` on
   Index column;
   Sink sink;
+  bool chained = false;  // see chains.h
 };
 
-// A turn of the multiply loop is one step, or one pair of steps.
+// Selects the int8 turn of chains.h.
+struct InChains {};
+
+// A turn of the multiply loop is one step, a pair of steps, or those of a chain.
 template <class Product>
 constexpr Index kStepsPerTurn =
-    kIsInt8<Product> && (MOE_PAIRS_INT8_STEPS || MOE_MULTIPLIES_INT8_MATRICES) ? 2 : 1;
-// For dot_int8_pair, each two words of a row are followed by a third: their zero-point
-// compensation, in two 16-bit halves.
+    kIsInt8<Product> ? larger(kChainSteps, 1 + MOE_MULTIPLIES_INT8_MATRICES) : 1;
+// In a row, a chain's words are followed by their zero-point compensation.
 template <class Product>
-constexpr Index kWordsPerTurn = kStepsPerTurn<Product> + (kIsInt8<Product> && MOE_PAIRS_INT8_STEPS);
+constexpr Index kWordsPerTurn =
+    kStepsPerTurn<Product> + (kIsInt8<Product> && MOE_CHAINS_INT8_STEPS);
 
 template <class Product, int kRows>
 MOE_INLINE void take_turn(Product, typename Product::Sums (&sums)[kRows][kTileVectors],
@@ -108,18 +112,32 @@ MOE_INLINE void take_turn(Product, typename Product::Sums (&sums)[kRows][kTileVe
   }
 }
 
-#if MOE_PAIRS_INT8_STEPS
-// Without VNNI a step takes two multiplies: vpmaddubsw, and vpmaddwd to widen to 32 bits. Adding
-// two steps in 16 bits before widening saves one multiply in four. Operand makes sure that the sums
-// fit.
+#if MOE_CHAINS_INT8_STEPS
 template <int kRows>
 MOE_INLINE void take_turn(Int8Product, Words (&sums)[kRows][kTileVectors], const Word* panel,
                           const Word* (&words)[kRows], Index at) {
-  Words columns[2 * kTileVectors];
-  MOE_UNROLL for (int v = 0; v < 2 * kTileVectors; ++v) {
-    columns[v] = read<Words>(panel + v * kLanes);
+  MOE_UNROLL for (Index step = 0; step < kChainSteps; ++step) {
+    // Naming the product selects the turn of one step.
+    take_turn<Int8Product>(Int8Product{}, sums, panel + step * kPanelWidth, words, at + step);
   }
-  MOE_UNROLL for (int r = 0; r < kRows; ++r) dot_int8_pair(sums[r], columns, words[r] + at);
+}
+
+template <int kRows>
+MOE_INLINE void take_turn(InChains, Words (&sums)[kRows][kTileVectors], const Word* panel,
+                          const Word* (&words)[kRows], Index at) {
+  Words chains[kRows][kTileVectors];
+  MOE_UNROLL for (Index step = 0; step < kChainSteps; ++step, panel += kPanelWidth) {
+    const Words left = read<Words>(panel), right = read<Words>(panel + kLanes);
+    MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+      if (step == 0) chains[r][0] = chains[r][1] = Words{} + words[r][at + kChainSteps];
+      extend_chains(chains[r], left, right, words[r][at + step]);
+    }
+  }
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
+    MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      sums[r][v] = end_chain(sums[r][v], chains[r][v]);
+    }
+  }
 }
 #elif MOE_MULTIPLIES_INT8_MATRICES
 // The sums are in the instruction's own order until matrices_to_rows. All start as zero.
@@ -176,7 +194,7 @@ MOE_INLINE void put_tile(const typename Product::Sums (&sums)[kRows][kTileVector
 
 // kRows rows times one panel, with `prefetches` issued along the way. With kStreams the panel comes
 // straight from memory, and is prefetched too.
-template <class Product, int kRows, bool kStreams>
+template <class Product, int kRows, bool kStreams, bool kChained>
 MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
                                 Prefetches& prefetches) {
   typename Product::Sums sums[kRows][kTileVectors];
@@ -185,7 +203,7 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
     words[r] = rows[r].words + tile.first_step;
     MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       if constexpr (kIsInt8<Product>) {
-        sums[r][v] = Words{} + rows[r].start;
+        sums[r][v] = Words{} + (kChained ? rows[r].start_if_chained : rows[r].start);
       } else {
         sums[r][v] = tile.first_step ? load(tile.partial + r * tile.stride + v * kLanes) : Floats{};
       }
@@ -204,7 +222,7 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
     do {
       if constexpr (kStreams)
         prefetch_stream(panel, kStepsPerTurn<Product> * kPanelWidth * sizeof(Word));
-      take_turn(Product{}, sums, panel, words, at);
+      take_turn(std::conditional_t<kChained, InChains, Product>{}, sums, panel, words, at);
       panel += kStepsPerTurn<Product> * kPanelWidth;
     } while ((at += kWordsPerTurn<Product>) < pause);
   }
@@ -221,7 +239,7 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
     if constexpr (kIsInt8<Product> && kInt8Saturates) {
       for (const Remainder* rest = rows[r].remainders; rest != rows[r].remainders_end; ++rest) {
         MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Words columns = read<Words>(tile.panel + rest->step * kPanelWidth + v * kLanes);
+          const Words columns = read<Words>(tile.panel + rest->offset + v * kLanes);
           sums[r][v] = Product::dot(sums[r][v], columns, Words{} + rest->bytes);
         }
       }
@@ -241,7 +259,10 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
 template <class Product, bool kStreams = false, int kRows = Product::kTileRows>
 MOE_INLINE void multiply_rows(const typename Product::Row* rows, Index count, const Tile& tile,
                               Prefetches& prefetches) {
-  if (count == kRows) return multiply_tile<Product, kRows, kStreams>(rows, tile, prefetches);
+  constexpr bool kMayChain = MOE_CHAINS_INT8_STEPS && kIsInt8<Product> && !kStreams;
+  if (count == kRows && kMayChain && tile.chained)
+    return multiply_tile<Product, kRows, kStreams, kMayChain>(rows, tile, prefetches);
+  if (count == kRows) return multiply_tile<Product, kRows, kStreams, false>(rows, tile, prefetches);
   if constexpr (kRows > 1)
     multiply_rows<Product, kStreams, kRows - 1>(rows, count, tile, prefetches);
 }

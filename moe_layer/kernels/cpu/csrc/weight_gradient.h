@@ -89,21 +89,28 @@ class OuterProductWorker {
   Sweeper<Product> sweeper_;
 };
 
+// The tallest task whose transposed `left` stays in L2.
 template <class Product>
-void sum_outer_products(const OuterProduct* terms, Index num_terms, const Matrix* out,
-                        bool accumulate, int threads) {
-  const auto most_outputs = [](Index depth) {
-    return larger(512, kPanelBytesInL2 / sizeof(Word) / divide_up(depth, Product::kPerWord));
-  };
-  share_gradients(terms, num_terms, out, accumulate, threads, most_outputs,
-                  [=] { return OuterProductWorker<Product>(terms, num_terms); });
+Index most_float_outputs(Product, Index depth) {
+  return larger(512, kPanelBytesInL2 / sizeof(Word) / divide_up(depth, Product::kPerWord));
+}
+
+// Calls use(product) with the floating product that the terms' dtypes select.
+template <class Use>
+void with_float_product(const OuterProduct* terms, Use use) {
+  if (terms->left.matrix.dtype == Dtype::bf16 && terms->right.matrix.dtype == Dtype::bf16)
+    return use(Bf16Product{});
+  use(Fp32Product{});
 }
 
 void weight_gradient(const OuterProduct* terms, Index num_terms, const Matrix* out, bool accumulate,
                      int threads) {
-  if (terms->left.matrix.dtype == Dtype::bf16 && terms->right.matrix.dtype == Dtype::bf16)
-    return sum_outer_products<Bf16Product>(terms, num_terms, out, accumulate, threads);
-  sum_outer_products<Fp32Product>(terms, num_terms, out, accumulate, threads);
+  with_float_product(terms, [&](auto product) {
+    share_gradients(
+        terms, num_terms, out, accumulate, threads,
+        [=](Index depth) { return most_float_outputs(product, depth); },
+        [=] { return OuterProductWorker<decltype(product)>(terms, num_terms); });
+  });
 }
 
 }  // namespace

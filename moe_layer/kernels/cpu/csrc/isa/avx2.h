@@ -3,7 +3,7 @@
 #pragma once
 #define MOE_LANES 8
 #define MOE_MULTIPLIES_BF16 0
-#define MOE_PAIRS_INT8_STEPS (!MOE_VNNI)
+#define MOE_CHAINS_INT8_STEPS (!MOE_VNNI)
 #define MOE_MULTIPLIES_INT8_MATRICES 0
 #include <immintrin.h>
 
@@ -36,36 +36,41 @@ MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) 
   return sums;
 }
 
-// Adds two steps' products to a row's sums. `row` holds both steps' words, then the zero-point
-// compensation for the 16-bit halves in which they are first added, wrapping. The compiler's own
-// order is 5% slower.
-MOE_INLINE void dot_int8_pair(Words (&sums)[2], const Words (&columns)[4], const Word* row) {
-  const Words ones = Words{} + 0x10001;
-  Words a, b, c, d, word;
-  asm("vbroadcastss %[first], %[c]\n\t"
-      "vbroadcastss %[second], %[word]\n\t"
-      "vpmaddubsw %[c], %[c0], %[a]\n\t"
-      "vpmaddubsw %[c], %[c1], %[b]\n\t"
-      "vpmaddubsw %[word], %[c2], %[c]\n\t"
-      "vpmaddubsw %[word], %[c3], %[d]\n\t"
-      "vbroadcastss %[start], %[word]\n\t"
-      "vpaddw %[word], %[a], %[a]\n\t"
-      "vpaddw %[word], %[b], %[b]\n\t"
-      "vpaddw %[c], %[a], %[a]\n\t"
-      "vpaddw %[d], %[b], %[b]\n\t"
-      "vpmaddwd %[ones], %[a], %[a]\n\t"
-      "vpmaddwd %[ones], %[b], %[b]\n\t"
-      "vpaddd %[a], %[s0], %[s0]\n\t"
-      "vpaddd %[b], %[s1], %[s1]"
-      : [s0] "+x"(sums[0]), [s1] "+x"(sums[1]), [a] "=&x"(a), [b] "=&x"(b), [c] "=&x"(c),
-        [d] "=&x"(d), [word] "=&x"(word)
-      : [c0] "x"(columns[0]), [c1] "x"(columns[1]), [c2] "x"(columns[2]), [c3] "x"(columns[3]),
-        [ones] "x"(ones), [first] "m"(row[0]), [second] "m"(row[1]), [start] "m"(row[2]));
+// One step of a row's chains: adds two vectors of columns times a word, in wrapping 16-bit halves.
+MOE_INLINE void extend_chains(Words (&chains)[2], Words left, Words right, const Word& word) {
+  Words a, b;
+  asm("vbroadcastss %[word], %[b]\n\t"
+      "vpmaddubsw %[b], %[left], %[a]\n\t"
+      "vpmaddubsw %[b], %[right], %[b]\n\t"
+      "vpaddw %[a], %[c0], %[c0]\n\t"
+      "vpaddw %[b], %[c1], %[c1]"
+      : [c0] "+x"(chains[0]), [c1] "+x"(chains[1]), [a] "=&x"(a), [b] "=&x"(b)
+      : [left] "x"(left), [right] "x"(right), [word] "m"(word));
+}
+
+// sums + both signed halves of each word of `chain`. No register is left for the ones.
+MOE_INLINE Words end_chain(Words sums, Words chain) {
+  static constexpr Words kOnes = Words{} + 0x10001;
+  asm("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "+x"(chain) : "m"(kOnes));
+  return sums;
+}
+
+// a * a + b * b for the two signed bytes of each half, or at least 32768 if either is -128.
+MOE_INLINE UnsignedHalves sum_squares(Words bytes) {
+  const __m256i sizes = _mm256_abs_epi8((__m256i)bytes);
+  return (UnsignedHalves)_mm256_maddubs_epi16(sizes, sizes);
+}
+
+MOE_INLINE UnsignedHalves add_saturating(UnsignedHalves a, UnsignedHalves b) {
+  return (UnsignedHalves)_mm256_adds_epu16((__m256i)a, (__m256i)b);
 }
 #endif
 
+// A load that fills both halves costs no shuffle, so one is enough.
 MOE_INLINE Floats load(const Bf16* from) {
-  return (Floats)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+  const Words high_halves = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)),
+                                     (__m256i)high_halves);
 }
 
 MOE_INLINE void store(Bf16* to, Floats values) {
@@ -97,6 +102,13 @@ MOE_INLINE Words round_to_bytes(const Floats (&v)[4]) {
   const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(v[2]), _mm256_cvtps_epi32(v[3]));
   return (Words)_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
                                             _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+MOE_INLINE Words round_to_words(const Floats (&v)[4]) {
+  const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+  const __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(v[2]), _mm256_cvtps_epi32(v[3]));
+  const Words order = Words{0, 1, 2, 3, 0, 1, 2, 3} * 0x01010101 + 0x0c080400;
+  return (Words)_mm256_shuffle_epi8(_mm256_packs_epi16(low, high), (__m256i)order);
 }
 
 template <int kDistance>

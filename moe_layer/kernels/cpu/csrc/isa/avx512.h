@@ -2,7 +2,7 @@
 // each function's contract.
 #pragma once
 #define MOE_LANES 16
-#define MOE_PAIRS_INT8_STEPS 0
+#define MOE_CHAINS_INT8_STEPS 0
 #define MOE_MULTIPLIES_INT8_MATRICES 0
 #include <immintrin.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 #define MOE_LANES 4
 #define MOE_MULTIPLIES_BF16 0
-#define MOE_PAIRS_INT8_STEPS 0
+#define MOE_CHAINS_INT8_STEPS 0
 #include <arm_neon.h>
 
 #include "../base.h"

@@ -3,8 +3,8 @@
 #define MOE_LANES 4
 // Whether there are dot_bf16, load_pairs and hadamard_of_32s, as in avx512.h.
 #define MOE_MULTIPLIES_BF16 0
-// Whether there is a dot_int8_pair, as in avx2.h.
-#define MOE_PAIRS_INT8_STEPS 0
+// Whether there are the functions for chains.h, as in avx2.h.
+#define MOE_CHAINS_INT8_STEPS 0
 // Whether there are multiply_int8_matrices and matrices_to_rows, as in neon_i8mm.cpp.
 #define MOE_MULTIPLIES_INT8_MATRICES 0
 #include "../base.h"
