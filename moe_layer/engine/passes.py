@@ -123,6 +123,7 @@ class _Pass(Transfer):
 
     def _config_for(self, first_weights: Weights) -> ComputeConfig:
         kernels = self.plan.config.kernels
+        kernels.limit_kept_memory(self.plan.config.options.workspace_bytes)
         if self.exchange is not None:
             kernels = self.exchange.kernels(kernels, first_weights)
         self._kernels = for_activation(kernels, self.plan.config.activation)

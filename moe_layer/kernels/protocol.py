@@ -131,7 +131,8 @@ class Kernels(Protocol):
     ) -> None:
         """Wgrad in int8. It sums over an expert's rows, so each of their columns is quantised.
 
-        The reference has a scale per `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere.
+        The reference has a scale per `ROWS_PER_SCALE` rows. Others may cut and pad elsewhere, and
+        multiply an expert in floating point if its shape makes that the faster.
         """
 
     def new_weight_gradient(self, terms: Sequence[OuterProduct], like_LND: Tensor) -> Tensor:
@@ -223,6 +224,10 @@ class Kernels(Protocol):
 
     def check_packing(self, gate_up: Weights, routes: int) -> None:
         """May warn that a call of so many routes is too small to repay packing its weights."""
+        return None
+
+    def limit_kept_memory(self, max_bytes: int) -> None:
+        """Bounds the memory that the kernels keep from one call for the next."""
         return None
 
     def beside_transfers(self) -> "Kernels":

@@ -30,6 +30,7 @@ from .arguments import (
     capsule,
     native,
 )
+from .buffers import BufferPool
 
 _CACHE_LINE = 64
 # The pack layouts whose zero point, kPanelByteOffset, is 0. The others store each weight plus 128.
@@ -63,6 +64,10 @@ class CpuKernels(Kernels):
     def __init__(self, instruction_set: str) -> None:
         self._native = native.instruction_sets()[instruction_sets().index(instruction_set)]
         self.description = f"cpu ({instruction_set})"
+        self._operands = BufferPool()
+
+    def limit_kept_memory(self, max_bytes: int) -> None:
+        self._operands.limit(max_bytes)
 
     def _empty_operand(self, rows: int, width: int, source: Rows) -> Tensor:
         """A result that the next GEMM can read in place. Its rows lie an odd number of cache lines
@@ -73,7 +78,7 @@ class CpuKernels(Kernels):
         dtype = torch.bfloat16 if in_bf16 else torch.float32
         per_line = _CACHE_LINE // dtype.itemsize
         lines = math.ceil(width / per_line) | 1
-        return _empty(rows, lines * per_line, dtype=dtype)[:, :width]
+        return self._operands.empty(rows, lines * per_line, dtype=dtype)[:, :width]
 
     def _weights_operand(
         self, rows: Rows, weights: Weights, routes: Routes, gated: bool = False

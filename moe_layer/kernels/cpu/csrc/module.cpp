@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "arguments.h"
@@ -21,6 +22,18 @@ namespace {
 using Released = nb::gil_scoped_release;
 using Term = std::tuple<Array, Optional, Array, Optional, Array>;
 
+// For large results. Fresh memory is several times as fast to write in huge pages, and a pack is a
+// tenth faster to read.
+void prefer_huge_pages([[maybe_unused]] const Array& array) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(array.data());
+  const std::uintptr_t first = (start + kPage - 1) / kPage * kPage;
+  const std::uintptr_t last = (start + array.nbytes()) / kPage * kPage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 void quantize(const InstructionSet& set, const Array& x, const Optional& rotation, bool bf16_scales,
               const RowsArgument& out, int threads) {
   const Matrix from = floats_of(x, "x"),
@@ -28,6 +41,7 @@ void quantize(const InstructionSet& set, const Array& x, const Optional& rotatio
   require(to.dtype == Dtype::i8, "out", "be int8");
   const float* factors = elements<float>(rotation, from.columns, "rotation");
   Released released;
+  prefer_huge_pages(std::get<0>(out));
   set.kernels->quantize(from, factors, bf16_scales, to, threads);
 }
 
@@ -51,17 +65,6 @@ void sum_rows(const InstructionSet& set, const Array& rows, const Array& slots,
   const float* weights = elements<float>(probs, slots.size(), "probs");
   Released released;
   set.kernels->sum_rows(from, sources, weights, slots.shape(1), to, threads);
-}
-
-// Packs are read straight through, and small pages would cost a tenth of that speed.
-void prefer_huge_pages([[maybe_unused]] const Array& array) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(array.data());
-  const std::uintptr_t first = (start + kPage - 1) / kPage * kPage;
-  const std::uintptr_t last = (start + array.nbytes()) / kPage * kPage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
 }
 
 void pack(const InstructionSet& set, const WeightsArgument& weights, const Array& words,
@@ -113,6 +116,7 @@ void gate_up(const InstructionSet& set, const RowsArgument& x, const Array& toke
   const float* row_probs = elements<float>(probs, rows, "probs");
   const float* signs = elements<float>(hidden_rotation, width, "rotation");
   Released released;
+  if (z) prefer_huge_pages(*z);
   set.kernels->gate_up(left, right, bias ? &biases : nullptr, term ? &terms : nullptr, groups,
                        row_probs, activation, signs, result, z ? &kept : nullptr, threads);
 }
@@ -201,6 +205,7 @@ void int8_weight_gradient(const InstructionSet& set, const std::vector<Term>& te
   const std::vector<OuterProduct> products = products_of(terms, results);
   const float* block_signs = elements<float>(signs, kRotationBlock, "signs");
   Released released;
+  if (!accumulate) std::for_each(out.begin(), out.end(), prefer_huge_pages);
   set.kernels->int8_weight_gradient(products.data(), products.size(), block_signs, results.data(),
                                     accumulate, threads);
 }
@@ -210,6 +215,7 @@ void weight_gradient(const InstructionSet& set, const std::vector<Term>& terms,
   const std::vector<Matrix> results = matrices_of(out, "out");
   const std::vector<OuterProduct> products = products_of(terms, results);
   Released released;
+  if (!accumulate) std::for_each(out.begin(), out.end(), prefer_huge_pages);
   set.kernels->weight_gradient(products.data(), products.size(), results.data(), accumulate,
                                threads);
 }
