@@ -18,7 +18,6 @@ constexpr Index kFloatBlockSteps = 256;
 constexpr Index kFloatBlockWidth = kLanes < 16 ? 128 : kMaxBlockWidth;
 constexpr Index kInt8BlockBytes = 128 << 10;
 constexpr Index kPanelBytesInL2 = 256 << 10;
-constexpr Index kMaxStreamedRows = 6;
 constexpr Index kMaxRowsAtOnce = larger(kMaxStreamedRows, larger(kFloatTileRows, kInt8TileRows));
 // With fewer rows than this, a block's GEMM is too short to hide the prefetch of the next block.
 constexpr Index kRowsThatHideArrival = 32;
@@ -119,37 +118,15 @@ class GroupedProduct {
     }
 
    private:
-    // The GEMV path. Few rows are bound by memory bandwidth, so the weights are read once, in
-    // order, and are not repacked.
+    // See direct.h.
     template <class RowAt>
     void stream(RowAt row_at, Index first, Index count, Block block) {
-      constexpr Index kRows = Product::kTileRows;
       float* const sums = streamed_.reserve(count * block.width);
       typename Product::Row rows[kMaxStreamedRows] = {};
       for (Index r = 0; r < count; ++r) rows[r] = row_at(first + r);
       if constexpr (kIsInt8<Product>) {
         block.steps = product_.steps_;
-        const Panels panels = panels_.stored(block);
-        Prefetches none{};
-        char* out_rows[kMaxStreamedRows];
-        for (Index r = 0; r < count; ++r)
-          out_rows[r] = reinterpret_cast<char*>(sums + r * block.width);
-        for (Index column = 0; column < block.width; column += kPanelWidth) {
-          Tile tile{panels.words + column * block.steps,
-                    panels.scales + column,
-                    0,
-                    block.steps,
-                    nullptr,
-                    0,
-                    out_rows,
-                    column,
-                    Sink::f32};
-          multiply_rows<Product, true>(rows, smaller(kRows, count), tile, none);
-          for (Index r = kRows; r < count; r += kRows) {
-            tile.out += kRows;
-            multiply_rows<Product>(rows + r, smaller(kRows, count - r), tile, none);
-          }
-        }
+        multiply_stored(rows, count, panels_.stored(block), block.width, block.steps, sums);
       } else {
         multiply_directly<Product>(rows, count, product_.weights_, block, sums);
       }

@@ -1,5 +1,6 @@
-// The floating GEMV path: a few rows times unpacked weights, since packing those would take longer
-// than reading them. Here the lanes run along the depth, so sums are made in another order than the
+// The GEMV paths, for an expert whose few rows are bound by memory bandwidth. Weights are read
+// once, where they lie: stored packs, or floats, since packing those would take longer than reading
+// them. For floats the lanes run along the depth, so sums are made in another order than the
 // micro-kernel's.
 #pragma once
 
@@ -8,6 +9,7 @@
 namespace moe {
 namespace {
 
+constexpr int kMaxStreamedRows = 6;
 constexpr int kDirectOutputs = 4;
 constexpr int kDirectRows = kLanes < 16 ? 2 : 4;
 
@@ -71,6 +73,63 @@ void multiply_directly(const FloatRow* rows, Index count, const Weights& weights
                                                  sums + r * block.width + half + output,
                                                  block.width);
       });
+  }
+}
+
+// kRows rows times a panel of each of kTiles tiles, straight from memory.
+template <int kRows, int kTiles>
+MOE_NOINLINE void stream_tiles(const Int8Row* rows, const Tile* tiles) {
+  constexpr Index kTurn = kStepsPerTurn<Int8Product> * kPanelWidth;
+  Words sums[kTiles][kRows][kTileVectors];
+  const Word *words[kRows], *panels[kTiles];
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) words[r] = rows[r].words;
+  MOE_UNROLL for (int t = 0; t < kTiles; ++t) {
+    start_sums<Int8Product, false>(sums[t], rows, tiles[t]);
+    panels[t] = tiles[t].panel;
+  }
+  const Index end = tiles->steps / kStepsPerTurn<Int8Product> * kWordsPerTurn<Int8Product>;
+  for (Index at = 0; at < end; at += kWordsPerTurn<Int8Product>) {
+    MOE_UNROLL for (int t = 0; t < kTiles; ++t) {
+      prefetch_stream(panels[t], kTurn * sizeof(Word));
+      take_turn(Int8Product{}, sums[t], panels[t], words, at);
+      panels[t] += kTurn;
+    }
+  }
+  MOE_UNROLL for (int t = 0; t < kTiles; ++t) {
+    finish_sums(sums[t], rows, words, tiles[t]);
+    put_tile<Int8Product, Sink::f32>(sums[t], rows, tiles[t]);
+  }
+}
+
+// Fills sums [count, width] from a block of a stored pack. A core reads two streams a quarter
+// faster than one, so where the registers allow, both halves of the block advance together.
+template <int kRows = kMaxStreamedRows>
+void multiply_stored(const Int8Row* rows, Index count, const Panels& panels, Index width,
+                     Index steps, float* sums) {
+  if constexpr (kRows > 1)
+    if (count < kRows) return multiply_stored<kRows - 1>(rows, count, panels, width, steps, sums);
+  char* out[kRows];
+  for (Index r = 0; r < kRows; ++r) out[r] = reinterpret_cast<char*>(sums + r * width);
+  const auto tile_at = [&](Index column) -> Tile {
+    return {panels.words + column * steps,
+            panels.scales + column,
+            0,
+            steps,
+            nullptr,
+            0,
+            out,
+            column,
+            Sink::f32};
+  };
+  constexpr int kTiles = 2 * kRows <= kMaxStreamedRows ? 2 : 1;
+  const Index half = kTiles == 2 ? width / (2 * kPanelWidth) * kPanelWidth : 0;
+  for (Index column = 0; column < half; column += kPanelWidth) {
+    const Tile tiles[] = {tile_at(column), tile_at(half + column)};
+    stream_tiles<kRows, kTiles>(rows, tiles);
+  }
+  for (Index column = 2 * half; column < width; column += kPanelWidth) {
+    const Tile tile = tile_at(column);
+    stream_tiles<kRows, 1>(rows, &tile);
   }
 }
 

@@ -192,15 +192,10 @@ MOE_INLINE void put_tile(const typename Product::Sums (&sums)[kRows][kTileVector
   }
 }
 
-// kRows rows times one panel, with `prefetches` issued along the way. With kStreams the panel comes
-// straight from memory, and is prefetched too.
-template <class Product, int kRows, bool kStreams, bool kChained>
-MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
-                                Prefetches& prefetches) {
-  typename Product::Sums sums[kRows][kTileVectors];
-  const Word* words[kRows];
+template <class Product, bool kChained, int kRows>
+MOE_INLINE void start_sums(typename Product::Sums (&sums)[kRows][kTileVectors],
+                           const typename Product::Row* rows, const Tile& tile) {
   MOE_UNROLL for (int r = 0; r < kRows; ++r) {
-    words[r] = rows[r].words + tile.first_step;
     MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       if constexpr (kIsInt8<Product>) {
         sums[r][v] = Words{} + (kChained ? rows[r].start_if_chained : rows[r].start);
@@ -209,6 +204,36 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
       }
     }
   }
+}
+
+// Adds what the whole turns of an int8 tile have left out.
+template <int kRows>
+MOE_INLINE void finish_sums(Words (&sums)[kRows][kTileVectors], const Int8Row* rows,
+                            [[maybe_unused]] const Word* (&words)[kRows], const Tile& tile) {
+#if MOE_MULTIPLIES_INT8_MATRICES
+  matrices_to_rows(sums);
+  // Naming the product selects the turn of one step.
+  if (const Index last = tile.steps - 1; tile.steps % 2)
+    take_turn<Int8Product>(Int8Product{}, sums, tile.panel + last * kPanelWidth, words, last);
+#endif
+  MOE_UNROLL for (int r = 0; kInt8Saturates && r < kRows; ++r) {
+    for (const Remainder* rest = rows[r].remainders; rest != rows[r].remainders_end; ++rest) {
+      MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const Words columns = read<Words>(tile.panel + rest->offset + v * kLanes);
+        sums[r][v] = dot_int8(sums[r][v], columns, Words{} + rest->bytes);
+      }
+    }
+  }
+}
+
+// kRows rows times one panel in the cache, with `prefetches` issued along the way.
+template <class Product, int kRows, bool kChained>
+MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& tile,
+                                Prefetches& prefetches) {
+  typename Product::Sums sums[kRows][kTileVectors];
+  start_sums<Product, kChained>(sums, rows, tile);
+  const Word* words[kRows];
+  MOE_UNROLL for (int r = 0; r < kRows; ++r) words[r] = rows[r].words + tile.first_step;
 
   const Word* panel = tile.panel;
   const Chunk* chunk = prefetches.next;
@@ -220,32 +245,14 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
       pause = smaller(pause, at + prefetches.interval * kWordsPerTurn<Product>);
     }
     do {
-      if constexpr (kStreams)
-        prefetch_stream(panel, kStepsPerTurn<Product> * kPanelWidth * sizeof(Word));
       take_turn(std::conditional_t<kChained, InChains, Product>{}, sums, panel, words, at);
       panel += kStepsPerTurn<Product> * kPanelWidth;
     } while ((at += kWordsPerTurn<Product>) < pause);
   }
   prefetches.next = chunk;
-#if MOE_MULTIPLIES_INT8_MATRICES
-  if constexpr (kIsInt8<Product>) {
-    matrices_to_rows(sums);
-    // Naming the product selects the turn of one step.
-    if (tile.steps % 2) take_turn<Product>(Product{}, sums, panel, words, end);
-  }
-#endif
+  if constexpr (kIsInt8<Product>) finish_sums(sums, rows, words, tile);
 
-  MOE_UNROLL for (int r = 0; r < kRows; ++r) {
-    if constexpr (kIsInt8<Product> && kInt8Saturates) {
-      for (const Remainder* rest = rows[r].remainders; rest != rows[r].remainders_end; ++rest) {
-        MOE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          const Words columns = read<Words>(tile.panel + rest->offset + v * kLanes);
-          sums[r][v] = Product::dot(sums[r][v], columns, Words{} + rest->bytes);
-        }
-      }
-    }
-  }
-  if (kStreams || tile.sink == Sink::f32) return put_tile<Product, Sink::f32>(sums, rows, tile);
+  if (tile.sink == Sink::f32) return put_tile<Product, Sink::f32>(sums, rows, tile);
   if (tile.sink == Sink::added_to_f32)
     return put_tile<Product, Sink::added_to_f32>(sums, rows, tile);
   if (!kWritesPastCache || tile.sink == Sink::bf16)
@@ -256,15 +263,14 @@ MOE_NOINLINE void multiply_tile(const typename Product::Row* rows, const Tile& t
 }
 
 // Calls the micro-kernel that was compiled for `count` rows.
-template <class Product, bool kStreams = false, int kRows = Product::kTileRows>
+template <class Product, int kRows = Product::kTileRows>
 MOE_INLINE void multiply_rows(const typename Product::Row* rows, Index count, const Tile& tile,
                               Prefetches& prefetches) {
-  constexpr bool kMayChain = MOE_CHAINS_INT8_STEPS && kIsInt8<Product> && !kStreams;
+  constexpr bool kMayChain = MOE_CHAINS_INT8_STEPS && kIsInt8<Product>;
   if (count == kRows && kMayChain && tile.chained)
-    return multiply_tile<Product, kRows, kStreams, kMayChain>(rows, tile, prefetches);
-  if (count == kRows) return multiply_tile<Product, kRows, kStreams, false>(rows, tile, prefetches);
-  if constexpr (kRows > 1)
-    multiply_rows<Product, kStreams, kRows - 1>(rows, count, tile, prefetches);
+    return multiply_tile<Product, kRows, kMayChain>(rows, tile, prefetches);
+  if (count == kRows) return multiply_tile<Product, kRows, false>(rows, tile, prefetches);
+  if constexpr (kRows > 1) multiply_rows<Product, kRows - 1>(rows, count, tile, prefetches);
 }
 
 }  // namespace

@@ -27,12 +27,14 @@ MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) 
   return sums;
 }
 #else
+constexpr Words kOnes = Words{} + 0x10001;
+
 // Assembly, because compilers otherwise hoist the products and spill accumulators to hold them.
 MOE_INLINE Words dot_int8(Words sums, Words unsigned_bytes, Words signed_bytes) {
   Words pairs;
   asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
       : "+x"(sums), "=&x"(pairs)
-      : "x"(unsigned_bytes), "x"(signed_bytes), "x"(_mm256_set1_epi16(1)));
+      : "x"(unsigned_bytes), "x"(signed_bytes), "xm"(kOnes));
   return sums;
 }
 
@@ -50,7 +52,6 @@ MOE_INLINE void extend_chains(Words (&chains)[2], Words left, Words right, const
 
 // sums + both signed halves of each word of `chain`. No register is left for the ones.
 MOE_INLINE Words end_chain(Words sums, Words chain) {
-  static constexpr Words kOnes = Words{} + 0x10001;
   asm("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "+x"(chain) : "m"(kOnes));
   return sums;
 }
