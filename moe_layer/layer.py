@@ -13,6 +13,7 @@ from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .experts import ConstantExperts, MoEExperts, SharedExpert
 from .router import Router
+from .torch_support import is_plain_inference
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ class MoELayer(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x is [..., H]. Where `mask` [...] is False, a token is padding: it is never read, counts
         nowhere, and gives zeros."""
+        if mask is None and self._is_plain_inference(x):
+            if x.dim() == 2:
+                return self.experts(x, *self.router(x, None), None)
+            x_TH = x.flatten(0, -2)
+            return self.experts(x_TH, *self.router(x_TH, None), None).view(x.shape)
+
         with sharing_faults(self._transport):
             x_TH, mask_T = self._as_tokens(x, mask)
             expert_ids, probs = self.router(x_TH, mask_T)
@@ -74,6 +81,19 @@ class MoELayer(nn.Module):
 
         # No view, as with a linear layer: FSDP's hook would not survive a write to one.
         return torch.ops.aten._unsafe_view(y_TH, x.shape)
+
+    def _is_plain_inference(self, x: Tensor) -> bool:
+        """Whether `forward` has nothing to add to the router and the routed experts, which check
+        their own arguments. For a few tokens, its other steps would take a noticeable time."""
+        config = self.config
+        return (
+            self._transport.size == 1
+            and self.shared_expert is None
+            and not any(expert_counts(config)[1:])
+            and is_plain_inference(x, self.router.weight)
+            and x.dim() >= 2
+            and x.shape[-1] == config.hidden_size
+        )
 
     def _local_terms(
         self, x_TH: Tensor, mask_T: Tensor | None, expert_ids: Tensor, probs: Tensor

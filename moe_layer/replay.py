@@ -121,10 +121,15 @@ def replayed(chosen_TK: Tensor, logits_TE: Tensor) -> Tensor:
     return (_replayed_op if is_tracing() else _replayed)(chosen_TK, logits_TE)
 
 
+def may_replay() -> bool:
+    """If not, `replayed` changes nothing."""
+    return _active.get() is not None or bool(_logs) or _Log.latest_was_replayed
+
+
 def _replayed(chosen_TK: Tensor, logits_TE: Tensor) -> Tensor:
-    scope = _active.get()
-    if scope is None and not _logs and not _Log.latest_was_replayed:
+    if not may_replay():
         return chosen_TK
+    scope = _active.get()
     second_pass, signature = recomputation(), logits_TE[:, 0].clone()
     if second_pass is None:
         _Log.latest_was_replayed = scope is not None

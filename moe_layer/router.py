@@ -20,10 +20,15 @@ from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .kernels import Kernels, routing, select, sum_dtype
 from .kernels.routes import one_group
-from .replay import replayed
+from .replay import may_replay, replayed
 from .sharding.initialization import draw_seed, fill_like_linear_
 from .sharding.local_shard import local_shard, overwriting
-from .torch_support import always_recomputed, is_recomputing, is_tracing
+from .torch_support import (
+    always_recomputed,
+    is_plain_inference,
+    is_recomputing,
+    is_tracing,
+)
 
 
 class Counters:
@@ -141,11 +146,37 @@ class Router(nn.Module):
         return self
 
     def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
+        if mask_T is None and (routed := self._infer(x_TH)) is not None:
+            return routed
         check = checks.Tensors()
         check("the router's weight", self.weight, "experts hidden_size")
         check("x", x_TH, "tokens hidden_size")
         with always_recomputed():
             return self._route(x_TH, mask_T)
+
+    def _infer(self, x_TH: Tensor) -> Routing | None:
+        """The inference fast path, to the same bits as `_route`, or None for whatever is unusual.
+        For a few tokens, that method would take about as long as frozen experts do."""
+        config, weight = self.config, self.weight
+        if (
+            self.training
+            or not is_plain_inference(x_TH, weight)
+            or x_TH.dim() != 2
+            or self.expert_bias is not None
+            or config.num_groups > 1
+            or config.zero_experts
+            or config.capacity_factor is not None
+            or config.batch_invariant
+            or may_replay()
+            or is_recomputing()
+        ):
+            return None
+        kernels = select(config.backend, x_TH.device, x_TH.dtype)
+        try:
+            chosen = kernels.choose_experts(x_TH, weight, config.top_k, self._counters.load)
+        except (TypeError, ValueError, BufferError):
+            return None
+        return None if chosen is None else Routing(chosen[1], self._weigh(kernels, *chosen))
 
     def _route(self, x_TH: Tensor, mask_T: Tensor | None) -> Routing:
         config = self.config

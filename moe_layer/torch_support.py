@@ -227,6 +227,23 @@ def is_intercepted() -> bool:
     )
 
 
+def is_plain_inference(x: object, weight: object) -> bool:
+    """Whether a product of the two may go straight to a kernel that checks its own arguments: they
+    are ordinary CPU tensors of one dtype, no gradient is recorded, and no tool is watching."""
+    return (
+        not (torch.is_grad_enabled() or is_intercepted())
+        and type(x) is Tensor
+        and type(weight) is nn.Parameter
+        and x.is_cpu
+        and weight.is_cpu
+        and x.dtype == weight.dtype
+        and x.layout == torch.strided
+        and not x.is_nested
+        and x.untyped_storage().nbytes() > 0
+        and weight.untyped_storage().nbytes() > 0
+    )
+
+
 def refuse_transforms() -> None:
     """Raises under the tracers that see no kernel, and so would record a wrong program."""
     if _C._is_tracing():

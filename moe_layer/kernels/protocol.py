@@ -1,6 +1,6 @@
 """What a back end supplies: grouped GEMMs with fused epilogues, for forward, dgrad and wgrad.
 
-Kernels know nothing of ranks or autograd. Callers check the arguments, except those of `infer`.
+Kernels know nothing of ranks or autograd. Callers check the arguments, except on the fast paths.
 
 Shapes: T tokens, K routes per token, R rows (routes, sorted by expert), L experts, D inputs and
 N outputs of a GEMM, H hidden size, I expert width, Z = 2I if the activation is gated, else I.
@@ -233,6 +233,14 @@ class Kernels(Protocol):
     def beside_transfers(self) -> "Kernels":
         """Kernels that leave room on the device for the collective library's."""
         return self
+
+    def choose_experts(
+        self, x_TH: Tensor, weight_EH: Tensor, k: int, load: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """A router's inference fast path: its fp32 logits and their `top_k`, or None if the back
+        end has none. Adds each expert's routes to the first E counts of `load`. It checks its
+        arguments as `infer` does, before it counts."""
+        return None
 
     def infer(
         self,

@@ -203,6 +203,16 @@ class CpuKernels(Kernels):
         )
         return hidden, z
 
+    def choose_experts(
+        self, x_TH: Tensor, weight_EH: Tensor, k: int, load: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tokens = x_TH.shape[0]
+        logits = _empty(tokens, weight_EH.shape[0], dtype=torch.float32)
+        ids = _empty(tokens, k, dtype=torch.int64)
+        arrays = map(capsule, (x_TH, weight_EH, logits, ids, load))
+        self._native.choose_experts(*arrays, torch.get_num_threads())
+        return logits, ids
+
     def infer(
         self,
         x_TH: Tensor,

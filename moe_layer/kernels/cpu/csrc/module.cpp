@@ -230,6 +230,27 @@ void choose_top_k(const Array& scores, const Array& ids) {
   top_k(from, ids.shape(1), to);
 }
 
+void choose_experts(const InstructionSet& set, const Array& x, const Array& weight,
+                    const Array& logits, const Array& ids, const Array& load, int threads) {
+  const Matrix rows = floats_of(x, "x"), router = floats_of(weight, "weight");
+  shaped(router, router.rows, rows.columns, "weight");
+  const Matrix scores = shaped(floats_of(logits, "logits"), rows.rows, router.rows, "logits");
+  Index* const counts = elements<Index>(load, router.rows + 1, "load");
+  const Index offsets[] = {0, rows.rows};
+  Weights weights;
+  weights.matrices = &router;
+  weights.experts = 1;
+  weights.outputs = router.rows;
+  weights.depth = router.columns;
+  {
+    Released released;
+    set.kernels->matmul({rows}, weights, {offsets, 1}, scores, threads);
+  }
+  choose_top_k(logits, ids);
+  const auto* const chosen = static_cast<const Index*>(ids.data());
+  std::for_each_n(chosen, ids.size(), [=](Index expert) { ++counts[expert]; });
+}
+
 // Returns the number of routes.
 Index sort_ids(const Array& ids, const Array& order, const Array& offsets) {
   const Index slots = ids.size(), experts = Index(offsets.size()) - 1;
@@ -289,6 +310,7 @@ NB_MODULE(_native, module) {
            "offsets"_a, "probs"_a, "activation"_a, "z"_a, "dz"_a, "hidden"_a, "dprobs"_a,
            "threads"_a)
       .def("gating_backward", gating_backward)
+      .def("choose_experts", choose_experts)
       .def("infer", infer_packed)
       .def("weight_gradient", weight_gradient)
       .def("int8_weight_gradient", int8_weight_gradient, "terms"_a, "signs"_a.none(), "out"_a,
