@@ -116,8 +116,8 @@ $(BENCHES): bench-%:
 bench-accuracy: .venv/examples.installed
 $(filter-out bench-accuracy,$(BENCHES)): .venv/all.installed
 BENCH_ALLOCATOR = $(WARM_ALLOCATOR)
-# These measure memory. The last two warm the allocator themselves, afterwards.
-bench-memory bench-scaling bench-fusion: BENCH_ALLOCATOR =
+# These measure memory or the allocator. All but the first warm it themselves, where they need to.
+bench-memory bench-allocator bench-scaling bench-fusion: BENCH_ALLOCATOR =
 
 clean: ## Remove .venv, build and dist
 	rm -rf .venv build dist

@@ -40,9 +40,8 @@ def check(name: str, got: Sequence[Tensor], wanted: Sequence[Tensor], is_peer: b
     """Returns the worst relative L2 error. A peer's 16-bit logits send a few tokens to other
     experts, so a peer is judged by its median token."""
     errors = {}
-    for what, mine, right in list(zip(_RESULTS, got, wanted, strict=True))[
-        : 2 if is_peer else None
-    ]:
+    results = list(zip(_RESULTS[: len(wanted)], got, wanted, strict=True))
+    for what, mine, right in results[: 2 if is_peer else None]:
         difference = mine.float() - right
         rows = difference.norm(dim=1) / right.norm(dim=1)
         errors[what] = float(rows.median() if is_peer else difference.norm() / right.norm())

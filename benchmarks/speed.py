@@ -13,9 +13,12 @@ from moe_layer import comm
 from moe_layer.kernels import select
 from moe_layer.kernels.cpu.kernels import CpuKernels
 
-from . import candidates, phases
+from . import candidates, inference, phases
 from .measure import FORWARD, STEP, check, conditions, interleave, median
 from .workload import SHAPES, TRAINING_SHAPES, Shape, make_workload
+
+# A rank of an expert-parallel run holds few experts, and gets many tokens for each.
+_SHAPES = SHAPES | {"rank": Shape(2048, 1024, 512, 8, 4)}
 
 
 class Speedups(NamedTuple):
@@ -76,7 +79,7 @@ def draw(path: Path, results: dict[str, dict[str, Speedups]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=list(_SHAPES), default=list(_SHAPES))
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the chart's folder")
     args = parser.parse_args()
@@ -89,8 +92,8 @@ def main() -> None:
     print(conditions())
     results = {}
     for name in args.shapes:
-        print(f"\n{name}: {SHAPES[name]}")
-        results[name] = compare(SHAPES[name], args.rounds)
+        print(f"\n{name}: {_SHAPES[name]}")
+        results[name] = compare(_SHAPES[name], args.rounds)
     if set(TRAINING_SHAPES) <= set(results):
         print(f"\nGeometric mean of {', '.join(TRAINING_SHAPES)}:")
         results["mean of the\nfirst three"] = means = {}
@@ -98,6 +101,8 @@ def main() -> None:
             columns = zip(*(results[shape][name] for shape in TRAINING_SHAPES), strict=True)
             means[name] = mean = Speedups(*map(geometric_mean, columns))
             print(f"moe_layer {name:15} forward {mean.forward:.2f}x, step {mean.step:.2f}x")
+    if "fine" in results:
+        inference.report(args.rounds)
     draw(args.out / "speed.png", results)
     print(f"\nwrote {args.out / 'speed.png'}")
 
