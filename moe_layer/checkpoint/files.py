@@ -27,7 +27,8 @@ from .errors import CheckpointError
 if sys.platform != "win32":
     import fcntl
 
-VERSION = 1
+VERSION = 2  # the newest
+INT8_VERSION = 2  # the first that can hold released weights
 MANIFEST = "moe_checkpoint.json"
 INDEX = "index.json"
 VALUES = "values.pt"
@@ -137,10 +138,10 @@ class Draft:
         self.close()
         return False
 
-    def commit(self, files: dict[str, Seal]) -> None:
+    def commit(self, files: dict[str, Seal], version: int) -> None:
         """Makes the folder the checkpoint once it is on disk, and then removes the previous one."""
         folder, path = self.folder, self.folder.parent
-        fields = {"format": _FORMAT, "version": VERSION, "folder": folder.name, "files": files}
+        fields = {"format": _FORMAT, "version": version, "folder": folder.name, "files": files}
         with writing_to(folder):
             for name in files:
                 if not (folder / name).is_file():

@@ -13,8 +13,10 @@ from ..sharding.discovery import ADAPTER_SCALE, find_experts
 from ..sharding.labels import unlabelled
 from ..sharding.local_shard import LocalShard, local_shard
 from ..torch_support import WRAPPED_MODULE_NAMES, is_dtensor, local
+from ..transforms.released_weight import ReleasedWeight, without_floats
 from .errors import CheckpointError
 
+MODEL = "model/"  # begins the stored names of its tensors
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
@@ -34,7 +36,7 @@ class ModelState:
     """A model's state dict, with each tensor's place among the ranks.
 
     `tensors` are those that can be stored in shards, and `others` is the rest. `experts` are the
-    model's `MoEExperts`.
+    model's `MoEExperts`. `released` weights stay in int8, and are meta tensors in `tensors`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -59,14 +61,19 @@ class ModelState:
                 )
         self._adapted = {n: a.module for n, a in found.items() if hasattr(a.module, ADAPTER_SCALE)}
         # This comes before any look at the parameters, since it makes FSDP reshard them.
-        self._state_dict = model.state_dict()
+        with without_floats():
+            self._state_dict = model.state_dict()
+        self.released: dict[str, ReleasedWeight] = {}
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, object] = {}
         for key, value in self._state_dict.items():
             name, value = self._plain(key), unlabelled(value)
-            if isinstance(value, Tensor) and value.is_meta:
+            held = value.pack.values if isinstance(value, ReleasedWeight) else value
+            if isinstance(held, Tensor) and held.is_meta:
                 raise CheckpointError(f"{name} is on the meta device; call to_empty first")
-            if is_dense(value) and not name.endswith("_extra_state"):
+            if isinstance(value, ReleasedWeight):
+                self.released[name], self.tensors[name] = value, value.on_meta()
+            elif is_dense(value) and not name.endswith("_extra_state"):
                 self.tensors[name] = value
             elif isinstance(value, Tensor) and self.is_split(name, value):
                 raise CheckpointError(f"{name} is spread over ranks, but is no ordinary tensor")
@@ -116,12 +123,12 @@ class ModelState:
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Goes through `load_state_dict`, since what a state dict holds may be copies. Names that
-        are left out keep their values."""
+        are left out keep their values. A released weight's value is a `ReleasedWeight`."""
         complete = values.keys() == {*self.tensors, *self.others}
         for key in list(self._state_dict):
             if (name := self._plain(key)) in values:
                 self._state_dict[key] = values[name]
-            else:
+            elif name not in self.released:
                 del self._state_dict[key]
         self._model.load_state_dict(self._state_dict, strict=complete)
 

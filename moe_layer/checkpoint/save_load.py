@@ -13,18 +13,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..sharding.local_shard import LocalShard
-from . import agreement, files, plain_values, signals
+from . import agreement, files, int8, plain_values, signals
 from .counters import StoredCounters
 from .errors import CheckpointError, Replaced, check_names, check_shape
 from .files import INDEX, TORCH_METADATA, VALUES
-from .model import ModelState, blank_like
+from .model import MODEL, ModelState, blank_like
 from .optimizer import OptimizerState, fingerprints
 from .ranks import Ranks
 from .reading import Reader
 
 _T = TypeVar("_T")
 _READS = 20  # of a checkpoint that saves keep replacing
-_MODEL = "model/"
 
 
 def save(
@@ -45,11 +44,14 @@ def save(
     with ranks.reserved():
         with ranks.together():
             path, state = _checked(path), ModelState(model)
-            shards = {_MODEL + name: state.shard(name, t) for name, t in state.tensors.items()}
+            floats = {name: t for name, t in state.tensors.items() if name not in state.released}
+            in_int8, shards = int8.to_store(state)
+            shards |= {MODEL + name: state.shard(name, t) for name, t in floats.items()}
             shards |= StoredCounters(state, ranks).to_store()
             records, scales = [], state.lora_scales()
             summary = {f"the LoRA alpha of {name}": repr(scale) for name, scale in scales.items()}
-            whole = {_MODEL + name: value for name, value in state.others.items()}
+            summary |= {f"the int8 form of {name}": repr(form) for name, form in in_int8.items()}
+            whole = {MODEL + name: value for name, value in state.others.items()}
             for number, each in enumerate(_optimizer_states(optimizer, state)):
                 record, its_shards = each.to_store()
                 records.append(record)
@@ -57,16 +59,20 @@ def save(
                 summary |= fingerprints(record)
                 whole[f"the parameter groups of optimizer {number}"] = record["groups"]
             summary |= {name: f"{p.shape} {p.local.dtype}" for name, p in shards.items()}
-            buffers = {_MODEL + name: own for name, own in state.buffers().items()}
+            buffers = {MODEL + name: own for name, own in state.buffers().items()}
             values = {"model": state.others, "optimizers": records, "extra": extra}
-            encoded = plain_values.encode(values | {"lora_scales": scales}) if ranks.leads else b""
+            values |= {"lora_scales": scales} | ({"int8": in_int8} if in_int8 else {})
+            encoded = plain_values.encode(values) if ranks.leads else b""
         agreement.check_equal(summary, ranks)
         for name in agreement.compare_copies(shards, whole, buffers, ranks):
             del shards[name]
-        _write(path, shards, encoded, ranks)
+        # Earlier releases can read whatever needs nothing that they lack.
+        _write(path, shards, encoded, files.INT8_VERSION if in_int8 else 1, ranks)
 
 
-def _write(path: Path, shards: Mapping[str, LocalShard], values: bytes, ranks: Ranks) -> None:
+def _write(
+    path: Path, shards: Mapping[str, LocalShard], values: bytes, version: int, ranks: Ranks
+) -> None:
     with ExitStack() as stack:
         with ranks.together():
             from . import writing
@@ -85,7 +91,7 @@ def _write(path: Path, shards: Mapping[str, LocalShard], values: bytes, ranks: R
         seals = {name: seal for some in ranks.collect(own) for name, seal in some.items()}
         with ranks.together(last=True):
             if ranks.leads:
-                draft.commit(seals)
+                draft.commit(seals, version)
 
 
 def load(
@@ -134,16 +140,24 @@ def _stage(
 ) -> Callable[[], Any]:
     index, values = reader.index(), reader.values()
     state = ModelState(model)
-    check_names([n.removeprefix(_MODEL) for n in index if n.startswith(_MODEL)], state.tensors)
+    in_int8 = values.get("int8", {})
+    stored = {n.removeprefix(MODEL): index[n] for n in index if n.startswith(MODEL)} | in_int8
+    check_names(stored, state.tensors)
     check_names(values["model"], state.others)
     scales = values.get("lora_scales", state.lora_scales())  # earlier releases stored none
     check_names(
         *([f"the LoRA alpha of {n}" for n in each] for each in (scales, state.lora_scales()))
     )
-    tensors = {name: blank_like(tensor) for name, tensor in state.tensors.items()}
-    shards = {_MODEL + name: state.shard(name, tensor) for name, tensor in tensors.items()}
-    for name, shard in shards.items():
-        check_shape(name.removeprefix(_MODEL), index[name]["shape"], shard.shape)
+    tensors: dict[str, Any] = {
+        name: tensor if name in state.released else blank_like(tensor)
+        for name, tensor in state.tensors.items()
+    }
+    places = {name: state.shard(name, tensor) for name, tensor in tensors.items()}
+    for name, place in places.items():
+        check_shape(name, stored[name]["shape"], place.shape)
+    shards = {
+        MODEL + n: p for n, p in places.items() if n not in in_int8 and n not in state.released
+    }
     counters = StoredCounters(state, ranks)
     shards |= counters.to_fill(index)
 
@@ -157,6 +171,12 @@ def _stage(
         state_dicts.append(state_dict)
         shards |= its_shards
     reader.fill(shards, index)
+    weights = int8.WeightReader(reader, index, in_int8)
+    for name, place in places.items():
+        if name in state.released:
+            tensors[name] = weights.released(name, place, state.released[name])
+        elif name in in_int8:
+            weights.fill(name, place)
 
     def restore() -> Any:
         state.load(tensors | values["model"])

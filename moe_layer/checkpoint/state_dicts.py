@@ -1,6 +1,6 @@
 """Plain state dicts, which hold all experts in a layout of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -74,7 +74,12 @@ def import_state_dict(
 
     values = {name: state_dict[name] for name in state.others if name in state_dict}
     for name, tensor in state.tensors.items():
-        if name in translation.parts or name in state_dict:
+        if name not in translation.parts and name not in state_dict:
+            continue
+        if name in state.released:
+            matrices = _experts(state.shard(name, tensor), name, translation, state_dict)
+            values[name] = state.released[name].with_floats(matrices)
+        else:
             values[name] = blank_like(tensor)
             _fill(state.shard(name, values[name]), name, translation, state_dict)
     state.load(values)
@@ -106,11 +111,23 @@ def _fill(
     if name not in translation.parts:
         shard.local.copy_(state_dict[name][shard.slices])
         return
-    whole = shard.local.new_empty(shard.shape[1:])
-    for expert, own in enumerate(shard.local, shard.offsets[0]):
+    for own, whole in zip(shard.local, _experts(shard, name, translation, state_dict), strict=True):
+        own.copy_(whole[shard.slices[1:]])
+
+
+def _experts(
+    shard: LocalShard, name: str, translation: _Translation, state_dict: Mapping[str, Any]
+) -> Iterator[Tensor]:
+    """The whole of each expert that the shard has a part of, valid until the next."""
+    if name not in translation.parts:
+        whole = state_dict[name]
+        yield from whole[shard.slices[0]] if whole.dim() > 2 else [whole]
+        return
+    whole = torch.empty(shard.shape[1:], dtype=shard.local.dtype, device="cpu")
+    for expert in range(shard.offsets[0], shard.offsets[0] + len(shard.local)):
         for part in translation.parts[name]:
             whole[part.ours] = translation.rows(state_dict, part, expert)
-        own.copy_(whole[shard.slices[1:]])
+        yield whole
 
 
 @torch.no_grad()
@@ -123,7 +140,8 @@ def export_state_dict(model: nn.Module, layout: ExpertLayout) -> dict[str, Any]:
     state = translation.state
     exported: dict[str, Any] = dict(state.others)
     for name, tensor in state.tensors.items():
-        whole = _gather(state, name, tensor)
+        own = state.released[name].floats() if name in state.released else tensor
+        whole = _gather(state, name, own)
         if name not in translation.parts:
             exported[name] = whole.to("cpu", copy=True)
             continue

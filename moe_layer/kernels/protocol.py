@@ -142,6 +142,13 @@ class Kernels(Protocol):
         self.weight_gradient(terms, gradient, False)
         return gradient
 
+    def lay_out(self, weights_LND: Int8Rows, dtype: torch.dtype, gated: bool) -> PackedWeights:
+        """`pack` for weights of `dtype` that are quantised already: the inverse of `unpack`. They
+        are contiguous, and the pack may keep them. By default it does, in row-major order."""
+        values, rotated = weights_LND.values, weights_LND.rotated
+        form = values.shape, dtype, self.description, rotated, gated
+        return PackedWeights(values, weights_LND.scales, *form)
+
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
         """[T, k]: the ids of each row's highest scores, best first. Ties go to the lower id."""
         return routing.top_k(scores_TE, k)

@@ -18,7 +18,8 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
 
     Args:
         release: also frees the float weights, and sets their attributes to None. Backward,
-            `state_dict` and `thaw` then work from the int8 values.
+            `state_dict` and `thaw` then work from the int8 values. The model may be on the meta
+            device: call `to_empty` next, and load it.
     """
     checks.flag("release", release)
     refuse_megatrons_wrappers(model, "freeze")
@@ -83,9 +84,10 @@ def _check_packable(accessor: ExpertsAccessor, release: bool) -> None:
                 f"{kind}.{name} is computed by a parametrization, so it cannot be packed"
             )
         parameter = parameter_slots(accessor.module)[name]
-        if parameter is not None and parameter.is_meta:
+        if parameter is not None and parameter.is_meta and not release:
             raise ValueError(
-                f"{kind}.{name} is on the meta device; load the weights before freezing"
+                f"{kind}.{name} is on the meta device; load the weights before freezing, or "
+                "freeze with release=True and load them afterwards"
             )
 
 

@@ -1,6 +1,6 @@
 """What `freeze` leaves on a module: its packed weights, and the care that they are never stale."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..engine.pack_cache import WeightSnapshot, all_match
-from ..kernels import PackedWeights, select
+from ..kernels import PackedWeights, repacking, select
 from ..sharding.discovery import PACK, ExpertsAccessor, accessor_of, refuse_bypass
-from ..torch_support import eager_only, is_dtensor, is_tracing, parameter_slots, storage_of
+from ..torch_support import eager_only, is_dtensor, is_tracing, local, parameter_slots, storage_of
+from .released_weight import ReleasedWeight
 
 _FEW_ROUTES = 1024
 
@@ -66,14 +67,18 @@ class Int8Pack(nn.Module):
         """The projections' parameters, without their memory, while they are released."""
         return self._emptied
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether weights were released on the meta device, and are still to be loaded."""
+        return bool(self._emptied) and repacking.is_blank(self._packs[0])
+
     def extra_repr(self) -> str:
         return f"released={self._release}"
 
     def freeze(self, accessor: ExpertsAccessor, release: bool) -> None:
-        self.restore(accessor)
         for name in (*self._trained, *accessor.names):
-            parameter = getattr(accessor.module, name)
-            parameter.requires_grad_(False).grad = None
+            if (parameter := getattr(accessor.module, name)) is not None:
+                parameter.requires_grad_(False).grad = None
         self._release = release or self._release
         self.renew(accessor)
 
@@ -94,8 +99,7 @@ class Int8Pack(nn.Module):
         if self._emptied:
             if accessor.options.precision == "float":
                 raise RuntimeError("released weights can only run in int8; call moe_layer.thaw")
-            if not is_tracing() and not self._suits(accessor):
-                self.restore(accessor)
+            if not is_tracing() and not self.is_blank and not self._suits(accessor):
                 self.renew(accessor)
             return self._packs
         weights = self._frozen_weights(accessor)
@@ -170,22 +174,32 @@ class Int8Pack(nn.Module):
     @torch.inference_mode(False)
     @torch.no_grad()
     def renew(self, accessor: ExpertsAccessor) -> None:
-        """Packs the module's float weights, and releases them if that was asked for."""
-        weights, options = self._frozen_weights(accessor), accessor.options
-        # Rounding twice would add to the error, so values that came out of a pack keep that pack.
-        kept = self._packs if self._release and self._suits(accessor) else []
+        """Packs the module's float weights, and releases them if that was asked for. Weights that
+        are released keep their int8 values, unless `rotate` has changed."""
+        options = accessor.options
+        if self._emptied:
+            if self.is_blank:
+                return
+            if all(pack.rotated == options.rotate for pack in self._packs):
+                self._packs = [
+                    _repacked(accessor, index, pack, pack.values.device, pack.dtype)
+                    for index, pack in enumerate(self._packs)
+                ]
+                return
+            self.restore(accessor)
+        weights = self._frozen_weights(accessor)
+        kept = self._packs if self._release else []
         self._packs, self._snapshots = [], []
         packs = []  # shown only when complete, since another thread may be in a forward pass
         for index, weight in enumerate(weights):
-            matrices = accessor.upright(weight.detach())
-            if kept and all(map(torch.equal, _unpacked(kept[index]), matrices)):
-                pack = kept[index]
+            matrices, gated = accessor.upright(weight.detach()), _is_gated(accessor, index)
+            device, dtype = weight.device, weight.dtype
+            if self._release and weight.is_meta:
+                pack = repacking.blank_pack(matrices.shape, dtype, device, options.rotate, gated)
+            elif kept and _came_from(kept[index], matrices, options.rotate):
+                pack = _repacked(accessor, index, kept[index], device, dtype)
             else:
-                kernels = options.kernels(weight.device, weight.dtype)
-                is_gate_up = index == 0
-                pack = kernels.pack(
-                    matrices, options.rotate, accessor.activation.gated and is_gate_up
-                )
+                pack = options.kernels(device, dtype).pack(matrices, options.rotate, gated)
             packs.append(pack if self._release else replace(pack, source=matrices))
         self._packs = packs
         if self._release and weights:
@@ -207,69 +221,68 @@ class Int8Pack(nn.Module):
     @torch.no_grad()
     def restore(self, accessor: ExpertsAccessor) -> None:
         """Gives released parameters back, with the values of the packs."""
-        for name, parameter, pack in zip(accessor.names, self._emptied, self._packs, strict=False):
-            values = _as_stored(accessor, pack)
-            if parameter.device == values.device:
-                storage_of(parameter).data = values
+        for name, weight in self.released_weights(accessor).items():
+            parameter, values = weight.parameter, weight.floats()
+            if storage_of(parameter).device == local(values).device:
+                storage_of(parameter).data = local(values)
             else:
                 parameter = nn.Parameter(values, requires_grad=False)
             parameter_slots(accessor.module)[name] = parameter
         self._emptied = []
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def released_weights(self, accessor: ExpertsAccessor) -> dict[str, Tensor]:
-        """What `restore` would give back, as new tensors. Nothing of the module changes."""
-        weights = {}
-        for name, parameter, pack in zip(accessor.names, self._emptied, self._packs, strict=False):
-            values = _as_stored(accessor, pack)
-            weights[name] = (
-                _placed_like(parameter, values) if parameter.device == values.device else values
-            )
-        return weights
+    def released_weights(self, accessor: ExpertsAccessor) -> dict[str, ReleasedWeight]:
+        """By the parameters' names. There are none unless they are released."""
+        found = zip(accessor.names, self._emptied, self._packs, strict=False)
+        return {name: ReleasedWeight(accessor, parameter, pack) for name, parameter, pack in found}
 
+    @torch.inference_mode(False)
+    def adopt(self, accessor: ExpertsAccessor, name: str, weight: ReleasedWeight) -> None:
+        """Puts other values in the place of a released weight's."""
+        index = accessor.names.index(name)
+        old = self._packs[index]
+        self._packs[index] = _repacked(accessor, index, weight.pack, old.values.device, old.dtype)
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for index, pack in enumerate(self._packs):
             moved = fn(pack.scales.new_empty(0, dtype=pack.dtype))
-            if (moved.device, moved.dtype) == (pack.scales.device, pack.dtype):
+            device, dtype = moved.device, moved.dtype
+            if (device, dtype) == (pack.scales.device, pack.dtype):
                 continue
             if not self._emptied:
                 self._packs, self._snapshots = [], []
                 break
-            if moved.device != pack.scales.device:
-                floats = torch.stack([matrix.to(moved.device) for matrix in _unpacked(pack)])
-                kernels = self._options.kernels(moved.device, moved.dtype)
-                pack = kernels.pack(floats, pack.rotated, pack.gated)
-            self._packs[index] = replace(pack, dtype=moved.dtype)
+            if moved.is_meta or repacking.is_blank(pack):
+                pack = repacking.blank_pack(pack.shape, dtype, device, pack.rotated, pack.gated)
+            elif device != pack.scales.device:
+                kernels = self._options.kernels(device, dtype)
+                pack = repacking.repacked(pack, kernels, device, dtype, pack.gated)
+            self._packs[index] = replace(pack, dtype=dtype)
         return self
 
 
-def _unpacked(pack: PackedWeights) -> Iterator[Tensor]:
-    """Each expert's matrix."""
-    family: Any = pack.backend
-    kernels = select(family, pack.values.device, torch.float32)
-    for expert in range(len(pack)):
-        yield kernels.dequantize(kernels.unpack(pack, expert), torch.float32).to(pack.dtype)
+def _is_gated(accessor: ExpertsAccessor, projection: int) -> bool:
+    return accessor.activation.gated and projection == 0
 
 
-def _as_stored(accessor: ExpertsAccessor, pack: PackedWeights) -> Tensor:
-    """The pack's values, in the layout of the parameter that it was made from."""
-    experts, *matrix = pack.shape
-    if accessor.transposed:
-        matrix.reverse()
-    shape = [experts, *matrix] if accessor.stacked else matrix
-    values = pack.scales.new_empty(shape, dtype=pack.dtype)
-    for place, unpacked in zip(accessor.upright(values), _unpacked(pack), strict=True):
-        place.copy_(unpacked)
-    return values
+def _repacked(
+    accessor: ExpertsAccessor,
+    projection: int,
+    pack: PackedWeights,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> PackedWeights:
+    kernels = accessor.options.kernels(device, dtype)
+    return repacking.repacked(pack, kernels, device, dtype, _is_gated(accessor, projection))
 
 
-def _placed_like(parameter: Tensor, values: Tensor) -> Tensor:
-    if not is_dtensor(parameter):
-        return values
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return type(parameter).from_local(
-        values, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+def _came_from(pack: PackedWeights, matrices: Tensor, rotate: bool) -> bool:
+    """Rounding twice would add to the error, so values that came out of a pack keep that pack."""
+    return (
+        not repacking.is_blank(pack)
+        and (pack.rotated, pack.shape, pack.values.device)
+        == (rotate, matrices.shape, matrices.device)
+        and all(map(torch.equal, repacking.float_matrices(pack), matrices))
     )
 
 
@@ -280,8 +293,14 @@ def _parts(module: nn.Module) -> tuple[Int8Pack, ExpertsAccessor]:
 
 
 def _before_forward(module: nn.Module, arguments: object) -> None:
-    if getattr(module, PACK).released_parameters:
+    pack = getattr(module, PACK)
+    if pack.released_parameters:
         refuse_bypass(module, arguments)
+        if pack.is_blank and not pack._packs[0].values.is_meta:
+            raise RuntimeError(
+                f"{type(module).__name__} was released on the meta device, and has no weights "
+                "yet; load them with moe_layer.checkpoint.load or load_state_dict"
+            )
 
 
 def _before_reading(module: nn.Module, *_: object) -> None:
@@ -290,6 +309,10 @@ def _before_reading(module: nn.Module, *_: object) -> None:
 
 def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     pack, accessor = _parts(module)
+    if all(isinstance(state.get(prefix + name), ReleasedWeight) for name in accessor.names):
+        for name in accessor.names:
+            pack.adopt(accessor, name, state.pop(prefix + name))
+        return
     pack.restore(accessor)
     # With `assign`, the module would adopt another model's parameter, and a release would empty it.
     for key in (prefix + name for name in accessor.names):
@@ -297,7 +320,7 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: o
             state[key] = state[key].detach()
 
 
-def _after_reading(module: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+def _after_reading(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     pack, accessor = _parts(module)
     if not pack._release:
         return
@@ -306,7 +329,8 @@ def _after_reading(module: nn.Module, state: dict[str, Tensor], prefix: str, _: 
     entries = {key: state.pop(key) for key in reversed(keys)}
     # A load that broke off left the weights in place, for the next call to empty them.
     entries |= {k: entries[k].detach() for n in accessor.names if (k := prefix + n) in entries}
-    entries |= {prefix + name: w for name, w in pack.released_weights(accessor).items()}
+    released = pack.released_weights(accessor)
+    entries |= {prefix + name: weight.state_dict_entry() for name, weight in released.items()}
     state.update(
         {k: entries.pop(k) for n in parameter_slots(module) if (k := prefix + n) in entries}
     )

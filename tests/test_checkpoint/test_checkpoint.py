@@ -257,7 +257,7 @@ def test_a_damaged_file_is_refused_by_name(tmp_path):
 
     manifest = json.loads((tmp_path / MANIFEST).read_text())
     for change, message in [
-        ({"version": 2, "files": None}, "format version 2, .* reads up to 1"),
+        ({"version": 3, "files": None}, "format version 3, .* reads up to 2"),
         ({"folder": ".."}, "is damaged"),
     ]:
         (tmp_path / MANIFEST).write_text(json.dumps(manifest | change))

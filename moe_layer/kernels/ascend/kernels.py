@@ -149,6 +149,10 @@ class AscendKernels(Kernels):
         rows = grouped.rows_of(weights_LND)
         return Int8Rows(rows.values[expert].contiguous(), rows.scales[expert].float(), rows.rotated)
 
+    def lay_out(self, weights_LND: Int8Rows, dtype: torch.dtype, gated: bool) -> PackedWeights:
+        pack = super().lay_out(weights_LND, dtype, gated)
+        return grouped.tiled(pack) if self._tiles_packs else pack
+
     def top_k(self, scores_TE: Tensor, k: int) -> Tensor:
         return routing.top_k(scores_TE, k)
 
@@ -399,6 +403,7 @@ class InvariantKernels(AscendKernels):
     def __init__(self) -> None:
         super().__init__()
         self.description += ", invariant"
+        self._tiles_packs = False
 
     def quantize(self, x_TD: Tensor, rotate: bool) -> Int8Rows:
         return _REFERENCE.quantize(x_TD, rotate)

@@ -51,6 +51,19 @@ def _empty_int8(rows: int, width: int, rotated: bool) -> Int8Rows:
     return Int8Rows(_empty(rows, width, dtype=torch.int8), scales, rotated)
 
 
+def _columns_of_rows(outputs: int, gated: bool) -> Tensor:
+    """Each weight row's column in a pack, whose bands interleave gate and up, and are padded."""
+    parts = 2 if gated else 1
+    columns = torch.arange(native.banded_columns(outputs, gated), device="cpu")
+    halves = columns.view(-1, parts, native.BAND // parts).transpose(0, 1)
+    return halves.flatten(1)[:, : outputs // parts].flatten()
+
+
+def _zero_point(layout: str) -> int:
+    """XOR with this turns a signed byte into a pack's, and back."""
+    return 0 if layout in _SIGNED_LAYOUTS else -128
+
+
 class CpuKernels(Kernels):
     """The C++ kernels of one instruction set, for float32, bfloat16 and float16 tensors.
 
@@ -102,11 +115,15 @@ class CpuKernels(Kernels):
         call(self._native.dequantize, as_rows(x_TD), rotation, out)
         return out
 
-    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
-        experts, outputs, depth = weights_LND.shape
+    def _empty_panels(self, shape_LND: Sequence[int], gated: bool) -> tuple[Tensor, Tensor]:
+        """A pack's words and scales."""
+        experts, outputs, depth = shape_LND
         columns, width = native.banded_columns(outputs, gated), self._native.panel_width
         words = _empty(experts, columns // width, -(-depth // 4), width, dtype=torch.int32)
-        scales = _empty(experts, columns, dtype=torch.float32)
+        return words, _empty(experts, columns, dtype=torch.float32)
+
+    def pack(self, weights_LND: Stack, rotate: bool, gated: bool) -> PackedWeights:
+        words, scales = self._empty_panels(weights_LND.shape, gated)
         source = as_floating(weights_LND, gated, rotate)
         call(self._native.pack, source, words, scales)
         dtype = shape_proxy(weights_LND).dtype
@@ -117,17 +134,23 @@ class CpuKernels(Kernels):
     def unpack(self, weights_LND: PackedWeights, expert: int) -> Int8Rows:
         """Reads any instruction set's panels, so that a pack can move between CPUs."""
         _, outputs, depth = weights_LND.shape
-        parts = 2 if weights_LND.gated else 1
+        columns = _columns_of_rows(outputs, weights_LND.gated)
+        words = weights_LND.values[expert].mT.flatten(0, 1).index_select(0, columns)
+        signed = words.view(torch.int8)[:, :depth] ^ _zero_point(weights_LND.layout)
+        return Int8Rows(signed, weights_LND.scales[expert, columns], weights_LND.rotated)
 
-        def rows_of(columns: Tensor) -> Tensor:
-            """Undoes the bands' interleaving of gate and up, and drops their padding."""
-            halves = columns.unflatten(0, (-1, parts, native.BAND // parts)).transpose(0, 1)
-            return halves.flatten(1, 2)[:, : outputs // parts].flatten(0, 1)
-
-        words = rows_of(weights_LND.values[expert].mT.flatten(0, 1))
-        stored = words.clone(memory_format=torch.contiguous_format).view(torch.int8)[:, :depth]
-        signed = stored ^ (0 if weights_LND.layout in _SIGNED_LAYOUTS else -128)
-        return Int8Rows(signed, rows_of(weights_LND.scales[expert]), weights_LND.rotated)
+    def lay_out(self, weights_LND: Int8Rows, dtype: torch.dtype, gated: bool) -> PackedWeights:
+        _, outputs, depth = shape = weights_LND.values.shape
+        columns = _columns_of_rows(outputs, gated)
+        words, scales = self._empty_panels(shape, gated)
+        scales.zero_()[:, columns] = weights_LND.scales
+        padded = _empty(scales.shape[1], 4 * words.shape[2], dtype=torch.int8).zero_()
+        for panels, matrix in zip(words, weights_LND.values, strict=True):
+            padded[:, :depth].index_copy_(0, columns, matrix)
+            stored = (padded ^ _zero_point(self.description)).view(torch.int32)
+            panels.mT.copy_(stored.unflatten(0, (len(panels), -1)))
+        form = shape, dtype, self.description, weights_LND.rotated, gated
+        return PackedWeights(words, scales, *form)
 
     def sum_rows(
         self, rows_RD: Tensor, slots_TK: Tensor, probs_TK: Tensor | None, sums_TD: Tensor
