@@ -1,14 +1,17 @@
-"""The example's validation loss under the int8 precisions against float, from the same seeds."""
+"""The example's validation loss after a long run under the int8 precisions, against float's from
+the same seed, and beside the gap between seeds."""
 
 import argparse
 import json
 import os
+import random
 import re
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean, stdev
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ from torch import Tensor
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 INT8_PRECISIONS = "int8", "int8_full"
+POINTS_PER_CURVE = 100
 
 
 class Run(NamedTuple):
@@ -39,8 +43,12 @@ def run_example(
 
 
 def draw_curves(axes: Any, title: str, losses: Mapping[str, Tensor]) -> None:
-    """On two axes: each precision's [seeds, steps] losses, and their distance from float's."""
-    steps = range(1, losses["float"].shape[1] + 1)
+    """On two axes: each precision's [seeds, steps] losses, and their distance from float's. In a
+    long run, a point is the mean of several steps."""
+    total = losses["float"].shape[1]
+    window = max(1, total // POINTS_PER_CURVE)
+    steps = range(window, total + 1, window)
+    losses = {name: curves.unfold(1, window, window).mean(2) for name, curves in losses.items()}
     for color, (precision, curves) in enumerate(losses.items()):
         axes[0].plot(steps, curves.mean(0), f"C{color}", label=precision, linewidth=1)
         change = 100 * (curves / losses["float"] - 1)
@@ -51,37 +59,56 @@ def draw_curves(axes: Any, title: str, losses: Mapping[str, Tensor]) -> None:
     axes[0].legend()
 
 
-def train(precision: str, seed: int, steps: int, out: Path) -> Run:
-    launcher = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    options = f"--precision {precision} --seed {seed} --steps {steps} --out".split()
-    command = [sys.executable, "-m", *launcher.split(), str(EXAMPLES / "train.py"), *options]
+def write_standard_library(path: Path) -> None:
+    """Shuffled, so that the last tenth, on which the example validates, is like the rest."""
+    files = Path(sysconfig.get_path("stdlib")).rglob("*.py")
+    sources = sorted(file for file in files if "site-packages" not in file.parts)
+    random.Random(0).shuffle(sources)
+    path.write_text("".join(file.read_text("utf-8", "ignore") for file in sources), "utf-8")
+
+
+def train(precision: str, seed: int, steps: int, data: Path, out: Path) -> Run:
     folder = out / f"{precision}-{seed}"
-    return run_example([*command, folder], folder / "metrics.jsonl", OMP_NUM_THREADS="1")
+    options = f"--precision {precision} --seed {seed} --steps {steps} --save-every {steps}".split()
+    command: list[str | Path] = [sys.executable, EXAMPLES / "train.py", *options]
+    command += ["--data", data, "--out", folder]
+    return run_example(command, folder / "metrics.jsonl", OMP_NUM_THREADS="1")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--data", type=Path, help="default: the source of Python's own library")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"), help="the runs' folder")
     args = parser.parse_args()
     if args.seeds < 2:
         parser.error("--seeds must be at least 2")
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.data is None:
+        write_standard_library(data := args.out / "library.txt")
+    else:
+        data = args.data
+    print(f"{args.steps} steps on {data.stat().st_size / 1e6:.1f} MB", flush=True)
 
-    runs: dict[str, list[Run]] = {precision: [] for precision in ("float", *INT8_PRECISIONS)}
-    print(f"{'seed':>4}" + "".join(f"{precision:>11}" for precision in runs), flush=True)
-    for seed in range(args.seeds):
-        for precision, each in runs.items():
-            each.append(train(precision, seed, args.steps, args.out))
-        row = "".join(f"{each[seed].validation_loss:11.4f}" for each in runs.values())
-        print(f"{seed:4}{row}", flush=True)
-    for precision in INT8_PRECISIONS:
-        pairs = zip(runs[precision], runs["float"], strict=True)
-        changes = [run.validation_loss / exact.validation_loss - 1 for run, exact in pairs]
-        print(
-            f"{precision} against float: mean {mean(changes):+.2%}, "
-            f"standard error {stdev(changes) / args.seeds**0.5:.2%}, worst {max(changes):+.2%}"
+    with ThreadPoolExecutor(args.jobs) as pool:
+        pending = {
+            precision: [
+                pool.submit(train, precision, seed, args.steps, data, args.out)
+                for seed in range(args.seeds)
+            ]
+            for precision in ("float", *INT8_PRECISIONS)
+        }
+    runs = {precision: [run.result() for run in each] for precision, each in pending.items()}
+    print("validation loss from each seed (and against float); the gap between seeds")
+    for precision, each in runs.items():
+        final = [run.validation_loss for run in each]
+        cells = (
+            f"{loss:.4f} ({loss / exact.validation_loss - 1:+.2%})"
+            for loss, exact in zip(final, runs["float"], strict=True)
         )
+        print(f"{precision:>9}", *cells, f"{max(final) / min(final) - 1:.2%}", sep="  ")
 
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     losses = {precision: torch.stack([run.losses for run in runs[precision]]) for precision in runs}
