@@ -10,6 +10,7 @@ from .functional.special_experts import ExpertCounts
 from .kernels import ActivationName, Backend, Precision
 
 Score = Literal["softmax", "sigmoid"]
+BalanceScope = Literal["batch", "sequence", "global"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class MoEConfig:
 
     # Balancing
     balance_loss_coeff: float = 0.0
+    balance_scope: BalanceScope = "batch"
     z_loss_coeff: float = 0.0
     bias_update_rate: float | None = None
 
@@ -106,6 +108,7 @@ class MoEConfig:
         checks.choice("score", self.score, Score)
         checks.number("routing_scale", self.routing_scale)
         checks.number("balance_loss_coeff", self.balance_loss_coeff, zero_allowed=True)
+        checks.choice("balance_scope", self.balance_scope, BalanceScope)
         checks.number("z_loss_coeff", self.z_loss_coeff, zero_allowed=True)
         if self.capacity_factor is not None:
             checks.number("capacity_factor", self.capacity_factor)
@@ -121,10 +124,32 @@ def expert_counts(config: MoEConfig) -> ExpertCounts:
     )
 
 
+def check_same_tensors(built: MoEConfig, new: object) -> None:
+    """Raises unless a module that was built from one config can go on under the other."""
+    if not isinstance(new, MoEConfig):
+        raise TypeError(f"config must be a MoEConfig, got {type(new).__name__}")
+    fixed = (
+        *("hidden_size", "expert_size", "num_experts", "activation", "bias"),
+        *("shared_expert_size", "shared_expert_gate"),
+        *("zero_experts", "copy_experts", "constant_experts"),
+    )
+    for name in fixed:
+        if getattr(new, name) != getattr(built, name):
+            raise ValueError(
+                f"{name} must stay {getattr(built, name)!r}, since the parameters were made for "
+                f"that; build a new layer for {getattr(new, name)!r}"
+            )
+    if (new.bias_update_rate is None) != (built.bias_update_rate is None):
+        raise ValueError(
+            "bias_update_rate cannot change to or from None, which decides whether the router has "
+            "a bias; use 0 to hold the bias still"
+        )
+
+
 def layer_settings(config: MoEConfig) -> dict[str, object]:
     """Those that the experts do not see, but on which all ranks must agree."""
     exact = (
-        *("score", "renormalize", "num_groups", "top_groups"),
+        *("score", "renormalize", "num_groups", "top_groups", "balance_scope"),
         *("shared_expert_size", "shared_expert_gate"),
         *("zero_experts", "copy_experts", "constant_experts"),
     )

@@ -11,12 +11,13 @@ from . import checks
 from .autograd import invariant
 from .comm.header import sharing_faults
 from .comm.transport import GroupTransport
-from .config import MoEConfig, layer_settings, options_of
-from .functional.experts import driver_for
+from .config import MoEConfig, check_same_tensors, layer_settings, options_of
+from .functional.experts import Call, driver_for, observed, observers
 from .kernels import Activation, sum_dtype
 from .sharding.discovery import ExpertsAccessor
 from .sharding.guards import ExpertParallelModule
 from .sharding.initialization import draw_seed, fill_like_linear_
+from .sharding.load import load_of
 from .sharding.local_shard import LocalShard, local_shard, overwriting
 from .torch_support import is_recomputing
 
@@ -40,6 +41,7 @@ class _FeedForward(nn.Module):
     down_proj_bias: nn.Parameter | None
     _stacked = True  # whether the tensors have an expert axis
     routes_computed = 0  # by this rank of several, since the load statistics were reset
+    counts_load = False  # a MoELayer's router counts for its experts
 
     def __init__(
         self,
@@ -94,17 +96,26 @@ class _FeedForward(nn.Module):
             shared: returns a [T, H] term to add. It overlaps the combine.
         """
         accessor = self.experts_accessor()
-        if (y := accessor.infer(x, expert_ids, probs)) is not None:
-            return y if shared is None else y + shared().to(y.dtype)
-        with sharing_faults(accessor.transport):
-            shard = accessor.shard()
-            self._check_whole(len(shard.weights.down))
-        if shard.transport.size > 1:
-            shard = shard._replace(settings=layer_settings(self.config), count_routes=self._count)
-        return driver_for(shard)(shard, x, expert_ids, probs, shared)
+        if not observers and (y := accessor.infer(x, expert_ids, probs)) is not None:
+            y = y if shared is None else y + shared().to(y.dtype)
+        else:
+            with sharing_faults(accessor.transport):
+                shard = accessor.shard()
+                self._check_whole(len(shard.weights.down))
+            if shard.transport.size > 1:
+                settings = layer_settings(self.config)
+                shard = shard._replace(settings=settings, count_routes=self._count)
+            y = driver_for(shard)(shard, x, expert_ids, probs, shared)
+            if observers:
+                observed(Call(self, shard, x, expert_ids, probs, y.dtype), y)
+        if self.counts_load:
+            load_of(self, self.config.num_experts).add(expert_ids)
+        return y
 
     def _count(self, routes: int) -> None:
-        if not is_recomputing():
+        if self.counts_load:
+            load_of(self, self.config.num_experts).add_computed(routes)
+        elif not is_recomputing():
             self.routes_computed += routes
 
     def _check_whole(self, experts: int) -> None:
@@ -139,8 +150,16 @@ class MoEExperts(_FeedForward, ExpertParallelModule):
         checks.divisible(config.num_experts, transport.size)
         stack = (config.num_experts // transport.size,)
         super().__init__(config, transport, stack, config.expert_size, device, dtype)
+        if not isinstance(group, GroupTransport):
+            self.counts_load = True
+            load_of(self, config.num_experts)
         self.start_guarding()
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "config" and "config" in vars(self):
+            check_same_tensors(self.config, value)
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Each expert has a seed of its own, so its values are the same at every group size."""

@@ -1,7 +1,7 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,21 +10,12 @@ from torch import Tensor, nn
 from . import checks
 from .comm.header import sharing_faults
 from .comm.transport import GroupTransport
-from .config import MoEConfig, expert_counts
+from .config import MoEConfig, check_same_tensors, expert_counts
 from .experts import ConstantExperts, MoEExperts, SharedExpert
-from .router import Router
+from .router import Router, Routing
+from .sharding.guards import ranks_of
+from .sharding.load import LoadStatistics, summed_over_ranks
 from .torch_support import is_plain_inference
-
-
-@dataclass(frozen=True)
-class LoadStatistics:
-    """Routes chosen by all the ranks of a group, the dropped ones included."""
-
-    per_expert: Tensor  # [E] int64, followed by the zero, copy and constant experts
-    per_rank: Tensor  # [W] int64
-    dropped: int
-    # [W] int64: the routes that each rank computed, after drops and loans. No checkpoint stores it.
-    computed_per_rank: Tensor | None = None
 
 
 class MoELayer(nn.Module):
@@ -32,8 +23,13 @@ class MoELayer(nn.Module):
 
     All ranks of the group build the layer together, call it together and run backward together.
     `group=None` is this process alone. `name` begins the messages of errors that involve other
-    ranks; by default layers are numbered within their group as they are built.
+    ranks; by default layers are numbered within their group as they are built. `balance_group`
+    widens a "global" balance loss from `group` to all the ranks that share the batch.
+
+    Assigning `config` changes any setting that leaves the parameters as they are.
     """
+
+    config: MoEConfig
 
     def __init__(
         self,
@@ -43,6 +39,7 @@ class MoELayer(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         name: str | None = None,
+        balance_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
         if not isinstance(config, MoEConfig):
@@ -52,7 +49,12 @@ class MoELayer(nn.Module):
         self.config = config
         self._transport = transport = GroupTransport.for_layer(group, "MoELayer", name)
         checks.divisible(config.num_experts, transport.size)
-        self.router = Router(config, transport, device, dtype)
+        across_batch = None
+        if balance_group is not None:
+            across_batch = GroupTransport(balance_group, transport.name)
+            if not set(ranks_of(group)) <= set(ranks_of(balance_group)):
+                raise ValueError("balance_group must include all the ranks of group")
+        self.router = Router(config, transport, device, dtype, across_batch)
         self.experts = MoEExperts(config, transport, device, dtype)
         self.shared_expert = (
             SharedExpert(config, transport, device, dtype) if config.shared_expert_size else None
@@ -61,10 +63,19 @@ class MoELayer(nn.Module):
             ConstantExperts(config, device, dtype) if config.constant_experts else None
         )
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "config" and "config" in vars(self):
+            check_same_tensors(self.config, value)
+            for part in self.modules():
+                if isinstance(part, (Router, MoEExperts, SharedExpert)):
+                    part.config = value
+        super().__setattr__(name, value)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, return_logits: bool = False) -> Any:
         """x is [..., H]. Where `mask` [...] is False, a token is padding: it is never read, counts
-        nowhere, and gives zeros."""
-        if mask is None and self._is_plain_inference(x):
+        nowhere, and gives zeros. With `return_logits`, the result is the output and the router's
+        logits [..., E], which carry gradients."""
+        if mask is None and not return_logits and self._is_plain_inference(x):
             if x.dim() == 2:
                 return self.experts(x, *self.router(x, None), None)
             x_TH = x.flatten(0, -2)
@@ -72,15 +83,27 @@ class MoELayer(nn.Module):
 
         with sharing_faults(self._transport):
             x_TH, mask_T = self._as_tokens(x, mask)
-            expert_ids, probs = self.router(x_TH, mask_T)
+            (expert_ids, probs), logits = self._route(x.shape, x_TH, mask_T, return_logits)
 
-            # Dispatch, both matmuls and combine. The local terms overlap the combine.
+        # Dispatch, both matmuls and combine. The local terms overlap the combine.
+        with sharing_faults(self._transport):
             routed_ids = expert_counts(self.config).routed_ids(expert_ids)
             local_terms = self._local_terms(x_TH, mask_T, expert_ids, probs)
             y_TH = self.experts(x_TH, routed_ids, probs, local_terms)
 
         # No view, as with a linear layer: FSDP's hook would not survive a write to one.
-        return torch.ops.aten._unsafe_view(y_TH, x.shape)
+        y = torch.ops.aten._unsafe_view(y_TH, x.shape)
+        return y if logits is None else (y, logits.reshape(*x.shape[:-1], logits.shape[1]))
+
+    def _route(
+        self, shape: torch.Size, x_TH: Tensor, mask_T: Tensor | None, return_logits: bool
+    ) -> tuple[Routing, Tensor | None]:
+        """Passes only the keywords that act, so that a replaced router need not know the others."""
+        by_sequence = self.config.balance_scope == "sequence" and len(shape) > 2
+        keywords = {"sequence_length": shape[-2]} if by_sequence else {}
+        if return_logits:
+            return self.router(x_TH, mask_T, return_logits=True, **keywords)
+        return self.router(x_TH, mask_T, **keywords), None
 
     def _is_plain_inference(self, x: Tensor) -> bool:
         """Whether `forward` has nothing to add to the router and the routed experts, which check
@@ -128,17 +151,17 @@ class MoELayer(nn.Module):
 
     def load_statistics(self, *, reset: bool = False) -> LoadStatistics:
         """The load since the last reset. All ranks of the group call this together."""
-        own, transport = self.router._counters.load, self._transport
-        computed = own.new_zeros(transport.size)
-        computed[transport.rank] = self.experts.routes_computed
-        both = torch.cat([own, computed]).to(self.router.weight.device)
-        total, computed = transport.sum_(both, "load statistics").split([len(own), transport.size])
+        own, experts = self.router.counters.load, self.experts
+        statistics = summed_over_ranks(
+            own.to(self.router.weight.device),
+            experts.routes_computed,
+            self.config.num_experts,
+            self._transport,
+        )
         if reset:
             own.zero_()
-            self.experts.routes_computed = 0
-        per_rank = total[: self.config.num_experts].view(transport.size, -1).sum(1)
-        computed = computed if transport.size > 1 else per_rank - total[-1]
-        return LoadStatistics(total[:-1], per_rank, int(total[-1]), computed)
+            experts.routes_computed = 0
+        return statistics
 
     def extra_repr(self) -> str:
         config = self.config

@@ -16,15 +16,18 @@ from .autograd import invariant, operators
 from .autograd.auxiliary_loss import WithLoss
 from .autograd.grouped_matmul import GroupedMatmul, Product
 from .autograd.routing_weights import RoutingWeights
+from .comm.header import exchange_status
 from .comm.transport import GroupTransport
 from .config import MoEConfig, expert_counts
 from .kernels import Kernels, routing, select, sum_dtype
 from .kernels.routes import one_group
 from .replay import may_replay, replayed
 from .sharding.initialization import draw_seed, fill_like_linear_
+from .sharding.load import counted_once
 from .sharding.local_shard import local_shard, overwriting
 from .torch_support import (
     always_recomputed,
+    eager_only,
     is_plain_inference,
     is_recomputing,
     is_tracing,
@@ -55,12 +58,10 @@ class Counters:
                 self.load = self.load.to(device)
 
     def add(self, counts_E: Tensor, dropped: Tensor | None, is_demand: bool) -> None:
-        """A checkpoint's second pass adds nothing. Compiled code asks each time that it runs."""
-        load = counts_E if dropped is None else torch.cat([counts_E, dropped])
-        if is_tracing():
-            load = _zero_if_recomputing(load)
-        elif is_recomputing():
+        """A checkpoint's second pass adds nothing."""
+        if not is_tracing() and is_recomputing():
             return
+        load = counted_once(counts_E if dropped is None else torch.cat([counts_E, dropped]))
         self.follow(load.device)
         self.load[: len(load)].add_(load)
         if is_demand:
@@ -72,14 +73,6 @@ class Counters:
             self.loss_scale.data.copy_(scale.reshape(()))
         else:
             self.loss_scale.data.fill_(scale)
-
-
-@torch.library.custom_op("moe_layer::zero_if_recomputing", mutates_args=())
-def _zero_if_recomputing(counts: Tensor) -> Tensor:
-    return torch.zeros_like(counts) if is_recomputing() else counts.clone()
-
-
-_zero_if_recomputing.register_fake(torch.empty_like)
 
 
 class Routing(NamedTuple):
@@ -96,6 +89,8 @@ class Router(nn.Module):
     """
 
     expert_bias: Tensor | None
+    # The ranks of a "global" balance loss, if they are more than those that shard the experts.
+    across_batch: GroupTransport | None = None
 
     def __init__(
         self,
@@ -103,6 +98,7 @@ class Router(nn.Module):
         transport: GroupTransport,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        across_batch: GroupTransport | None = None,
     ) -> None:
         super().__init__()
         if config.top_k == 1 and config.renormalize:
@@ -111,7 +107,7 @@ class Router(nn.Module):
                 "loss cannot train the router; set renormalize=False",
                 stacklevel=3,
             )
-        self.config, self._transport = config, transport
+        self.config, self._transport, self.across_batch = config, transport, across_batch
         experts = sum(expert_counts(config))
         self.weight = nn.Parameter(
             torch.empty(experts, config.hidden_size, device=device, dtype=dtype)
@@ -127,6 +123,11 @@ class Router(nn.Module):
     @property
     def counters(self) -> Counters:
         return self._counters
+
+    @property
+    def balance_transport(self) -> GroupTransport:
+        """The ranks over whose tokens a "global" balance loss is taken."""
+        return self.across_batch or self._transport
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -145,14 +146,24 @@ class Router(nn.Module):
         self._counters.follow(self.weight.device)
         return self
 
-    def forward(self, x_TH: Tensor, mask_T: Tensor | None = None) -> Routing:
-        if mask_T is None and (routed := self._infer(x_TH)) is not None:
+    def forward(
+        self,
+        x_TH: Tensor,
+        mask_T: Tensor | None = None,
+        *,
+        sequence_length: int | None = None,
+        return_logits: bool = False,
+    ) -> Any:
+        """A `Routing`, or that and the logits [T, E]. Each sequence's tokens are consecutive."""
+        if mask_T is None and not return_logits and (routed := self._infer(x_TH)) is not None:
             return routed
         check = checks.Tensors()
         check("the router's weight", self.weight, "experts hidden_size")
         check("x", x_TH, "tokens hidden_size")
         with always_recomputed():
-            return self._route(x_TH, mask_T)
+            logits_TE = self._logits(x_TH)
+            routed = self._route(logits_TE, mask_T, sequence_length)
+        return (routed, logits_TE) if return_logits else routed
 
     def _infer(self, x_TH: Tensor) -> Routing | None:
         """The inference fast path, to the same bits as `_route`, or None for whatever is unusual.
@@ -178,17 +189,18 @@ class Router(nn.Module):
             return None
         return None if chosen is None else Routing(chosen[1], self._weigh(kernels, *chosen))
 
-    def _route(self, x_TH: Tensor, mask_T: Tensor | None) -> Routing:
-        config = self.config
-        logits_TE = self._logits(x_TH)
+    def _route(
+        self, logits_TE: Tensor, mask_T: Tensor | None, sequence_length: int | None
+    ) -> Routing:
+        config, device = self.config, logits_TE.device
         # A tracer sees torch's operators, and fuses them itself.
-        kernels = None if is_tracing() else select(config.backend, x_TH.device, logits_TE.dtype)
+        kernels = None if is_tracing() else select(config.backend, device, logits_TE.dtype)
         chosen_TK = replayed(self._choose(kernels, logits_TE.detach()), logits_TE.detach())
         # NaN and Inf must stay visible, so such a token goes to no zero expert and is not dropped.
         if config.zero_experts or config.capacity_factor is not None:
             finite_T1 = logits_TE.detach().isfinite().all(1, keepdim=True)
         if config.zero_experts:
-            chosen_TK = chosen_TK.where(finite_T1, torch.arange(config.top_k, device=x_TH.device))
+            chosen_TK = chosen_TK.where(finite_T1, torch.arange(config.top_k, device=device))
         probs_TK = self._weigh(kernels, logits_TE, chosen_TK)
 
         ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
@@ -205,8 +217,9 @@ class Router(nn.Module):
             ids_TK, dropped = ids_TK.where(~late_TK, -1), late_TK.sum()[None]
 
         self._counters.add(counts_E, dropped, self.training and self.expert_bias is not None)
-        if self.training:
-            probs_TK = self._with_losses(probs_TK, logits_TE, counts_E, mask_T)
+        if self.training and (config.balance_loss_coeff or config.z_loss_coeff):
+            loss = self._losses(logits_TE, chosen_TK, counts_E, mask_T, sequence_length)
+            probs_TK = WithLoss.apply(probs_TK, loss, self._counters.loss_scale)
         return Routing(ids_TK, probs_TK)
 
     def _logits(self, x_TH: Tensor) -> Tensor:
@@ -264,28 +277,75 @@ class Router(nn.Module):
             probs_TK = routing.pick(self._scores(logits_TE), chosen_TK)
         return probs_TK if self.config.routing_scale == 1 else probs_TK * self.config.routing_scale
 
-    def _with_losses(
+    def _losses(
         self,
-        probs_TK: Tensor,
         logits_TE: Tensor,
+        chosen_TK: Tensor,
         counts_E: Tensor,
         mask_T: Tensor | None,
+        sequence_length: int | None,
     ) -> Tensor:
-        """Both losses are means over the real tokens of this rank's batch."""
+        """The balance loss and the z-loss, each times its coefficient. Padding is in neither."""
         config = self.config
-        if not (config.balance_loss_coeff or config.z_loss_coeff):
-            return probs_TK
         log = is_tracing() or not is_recomputing()
-        real_TE = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
-        tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
+        real_T1 = logits_TE.new_ones(()) if mask_T is None else mask_T[:, None]
         loss = logits_TE.new_zeros(())
         if config.balance_loss_coeff:
-            mean_shares_E = (self._shares(logits_TE) * real_TE).sum(0) / tokens
-            balance = (mean_shares_E * counts_E).sum() * len(counts_E) / (tokens * config.top_k)
+            shares_TE = self._shares(logits_TE) * real_T1
+            if config.balance_scope == "sequence":
+                balance = _sequence_balance(shares_TE, chosen_TK, mask_T, sequence_length)
+            elif config.balance_scope == "global" and (ranks := self.balance_transport.size) > 1:
+                # Averaging the ranks' gradients then gives that of the loss over all their tokens.
+                all_counts_E = self._summed_over_ranks(counts_E)
+                balance = ranks * _balance(shares_TE.sum(0), all_counts_E, config.top_k)
+            else:
+                balance = _balance(shares_TE.sum(0), counts_E, config.top_k)
             loss = loss + config.balance_loss_coeff * balance
             self.balance_loss = balance.detach() if log else self.balance_loss
         if config.z_loss_coeff:
-            z = (logits_TE.logsumexp(1, keepdim=True).square() * real_TE).sum() / tokens
+            tokens = (counts_E.sum() // config.top_k).clamp(min=1).to(logits_TE.dtype)
+            z = (logits_TE.logsumexp(1, keepdim=True).square() * real_T1).sum() / tokens
             loss = loss + config.z_loss_coeff * z
             self.z_loss = z.detach() if log else self.z_loss
-        return WithLoss.apply(probs_TK, loss, self._counters.loss_scale)
+        return loss
+
+    @eager_only
+    def _summed_over_ranks(self, counts_E: Tensor) -> Tensor:
+        """A header goes first, since a rank that has failed would leave the others in the sum."""
+        phase, transport = "balance counts", self.balance_transport.following(counts_E)
+        if self._transport.size > 1:
+            exchange_status(self._transport, "forward", phase).wait()
+        return transport.sum_(counts_E.clone(), phase)
+
+
+def _balance(shares_E: Tensor, counts_E: Tensor, top_k: int) -> Tensor:
+    """E times the sum of (share of the routes) * (mean score), from sums over the tokens. Both
+    tensors may have leading axes."""
+    tokens = (counts_E.sum(-1) // top_k).clamp(min=1).to(shares_E.dtype)
+    mean_shares_E = shares_E / tokens[..., None]
+    return (mean_shares_E * counts_E).sum(-1) * counts_E.shape[-1] / (tokens * top_k)
+
+
+def _sequence_balance(
+    shares_TE: Tensor, chosen_TK: Tensor, mask_T: Tensor | None, length: int | None
+) -> Tensor:
+    """The mean of `_balance` over the sequences that have a real token."""
+    if length is None:
+        raise ValueError(
+            'balance_scope="sequence" needs x as [batch, sequence, hidden_size], to tell the '
+            "sequences apart; pass a single one as x[None]"
+        )
+    (tokens, experts), top_k = shares_TE.shape, chosen_TK.shape[1]
+    shape = tokens // max(length, 1), length
+    ids_TK = chosen_TK if mask_T is None else chosen_TK.where(mask_T[:, None], -1)
+    counts_BE = _count_by_sequence(ids_TK.reshape(shape[0], length * top_k), experts)
+    each_B = _balance(shares_TE.unflatten(0, shape).sum(1), counts_BE, top_k)
+    return each_B.sum() / (counts_BE.sum(1) > 0).sum().clamp(min=1)
+
+
+def _count_by_sequence(ids_BR: Tensor, experts: int) -> Tensor:
+    """[B, E]: the routes of each row. Like `count_routes`, it does not scatter when traced."""
+    if is_tracing():
+        return (ids_BR[..., None] == torch.arange(experts, device=ids_BR.device)).sum(1)
+    counts = ids_BR.new_zeros(len(ids_BR), experts + 1)
+    return counts.scatter_add_(1, ids_BR + 1, torch.ones_like(ids_BR))[:, 1:]

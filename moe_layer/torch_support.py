@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import BackwardCFunction
-from torch.utils import _python_dispatch, checkpoint
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+DispatchMode = _python_dispatch.TorchDispatchMode
 _C: Any = torch._C
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 _SELECTIVE_CHECKPOINTING = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
@@ -75,6 +76,16 @@ def version_of(tensor: Tensor) -> int:
 def without_subclass_overrides() -> AbstractContextManager[object]:
     """Inside, no tensor subclass's `__torch_function__` is called."""
     return _C.DisableTorchFunctionSubclass()
+
+
+def named_tensors(nested: object, name: str) -> dict[str, Tensor]:
+    """The tensors in nested tuples, lists and dicts, under names such as `name[0]`."""
+    leaves = _pytree.tree_leaves_with_path(nested)
+    return {name + _pytree.keystr(path): t for path, t in leaves if isinstance(t, Tensor)}
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: T) -> T:
+    return _pytree.tree_map_only(Tensor, function, nested)
 
 
 def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine.arithmetic import backward_dtype, without_autocast
-from ..engine.options import PRECISIONS, Int8Use
+from ..engine.options import PRECISIONS, Int8Use, is_unrounded
 from ..engine.pack_cache import reused
 from ..kernels import (
     Int8Rows,
@@ -35,7 +35,8 @@ class Product(NamedTuple):
 
     @property
     def int8(self) -> Int8Use:
-        return PRECISIONS[self.precision]
+        is_float = self.precision == "float" or is_unrounded(self.dtype)
+        return PRECISIONS["float" if is_float else self.precision]
 
     def operand(self, rows: Tensor) -> Rows:
         return self.kernels.quantize(rows, self.rotate) if self.int8.forward else rows

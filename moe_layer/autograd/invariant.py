@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..engine.options import is_unrounded
 from ..kernels import invariant, select
 from ..torch_support import is_tracing
 
@@ -42,6 +43,8 @@ def straight_through(function: Function) -> Function:
 
     def call(*inputs: Any) -> Tensor:
         usual, compute = inputs[0], operator if is_tracing() else values
+        if is_unrounded(usual.dtype):
+            return usual
         result = compute(*(i.detach() if isinstance(i, Tensor) else i for i in inputs))
         return _StraightThrough.apply(usual, result) if usual.requires_grad else result
 

@@ -1,5 +1,8 @@
 """How the experts are to be run: the options that every entry point takes, and the precisions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -29,6 +32,33 @@ PRECISIONS: dict[Precision, Int8Use] = {
     "int8": Int8Use(forward=True, dgrad=False, wgrad=False),
     "int8_full": Int8Use(forward=True, dgrad=True, wgrad=True),
 }
+
+
+@dataclass
+class Unrounded:
+    would_have_rounded: bool = False
+
+
+_unrounded: list[Unrounded] = []  # the open scopes; backward may run on another thread
+
+
+@contextmanager
+def unrounded() -> Iterator[Unrounded]:
+    """Inside, float64 is never rounded to int8, whatever the options say. Finite differences need
+    that, and a model may choose its precision where no one can change it."""
+    _unrounded.append(scope := Unrounded())
+    try:
+        yield scope
+    finally:
+        _unrounded.pop()
+
+
+def is_unrounded(dtype: torch.dtype) -> bool:
+    """To be asked where a tensor is about to be rounded. If so, it must stay as it is."""
+    if dtype != torch.float64 or not _unrounded:
+        return False
+    _unrounded[-1].would_have_rounded = True
+    return True
 
 
 class Options(NamedTuple):
@@ -71,6 +101,9 @@ class Options(NamedTuple):
     @property
     def int8(self) -> Int8Use:
         return PRECISIONS[self.precision]
+
+    def in_float(self) -> "Options":
+        return self._replace(precision="float", batch_invariant=False)
 
     def kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
         kernels = select(self.backend, device, dtype)

@@ -17,6 +17,7 @@ from ..comm.all_to_all import per_route
 from ..comm.counts import GradNeeds
 from ..comm.header import OutOfStepError, Table, exchange_headers, exchange_status, on_host
 from ..comm.transport import Handle, TransferError, then
+from ..engine.options import is_unrounded
 from ..kernels import sum_dtype
 from ..torch_support import eager_only
 from .dispatch import DispatchPlan, Wire
@@ -68,6 +69,7 @@ def combine_v2(
     transport, experts, x = plan._counts.call.transport, plan._experts, plan._x
     with failing_combine(plan):
         _check_combine(rows, plan, probs, wire, shared_output, constants)
+    wire = "float" if wire == "int8" and is_unrounded(rows.dtype) else wire
     form = _Form(probs is not None, wire, plan._vendor is not None and torch.is_grad_enabled())
     settings = {"operator": "combine_v2", "probs": form.per_route, "wire": wire}
     settings |= {"gradients": "enabled"} if form.tracked else {}

@@ -16,6 +16,7 @@ from ..comm.exchange import Outgoing, Shape, Sums, vendor_offer
 from ..comm.header import sharing_faults
 from ..comm.transport import GroupTransport, Handle
 from ..engine.arithmetic import without_autocast
+from ..engine.options import is_unrounded
 from ..engine.passes import Transfer
 from ..kernels import Backend, Kernels, Routes, select
 from ..torch_support import eager_only
@@ -92,6 +93,7 @@ def dispatch_v2(
         checks.divisible(num_experts, transport.size)
         widest = x.dtype if probs is None else torch.promote_types(x.dtype, probs.dtype)
         kernels, local_experts = select(backend, x.device, widest), num_experts // transport.size
+        wire = "float" if wire == "int8" and is_unrounded(x.dtype) else wire
         with without_autocast(x):
             rows = kernels.quantize(x.detach(), rotate) if wire == "int8" else x.detach()
         settings = {

@@ -1,16 +1,24 @@
 """`moe`, and the path that every layer and integration takes through it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import checks
 from ..autograd import invariant, operators, stages
 from ..comm.header import sharing_faults
 from ..comm.schedules import Strategy
 from ..comm.transport import GroupTransport
-from ..engine.options import DEFAULT_WORKSPACE_BYTES, Options, check_int8_depths, checked_activation
+from ..engine.options import (
+    DEFAULT_WORKSPACE_BYTES,
+    Options,
+    check_int8_depths,
+    checked_activation,
+    is_unrounded,
+)
 from ..engine.passes import ForwardPass
 from ..engine.weights import ExpertShard, ExpertWeights
 from ..kernels import ActivationName, Backend, Precision, WeightList, shape_proxy, sum_dtype
@@ -102,6 +110,8 @@ def run_experts(
     """`moe`, for modules and integrations too, whose weights may be separate, packed or adapted."""
     with sharing_faults(shard.transport.following(x)):
         x, probs = checked_inputs(shard, x, expert_ids, probs, shared)
+        if shard.options.int8.forward and is_unrounded(x.dtype):
+            shard = shard._replace(options=shard.options.in_float())
         forward = ForwardPass(shard, x, expert_ids, probs)  # the count exchange
 
     dispatched = stages.dispatch(forward, x, probs)
@@ -169,3 +179,25 @@ def checked_inputs(
     biases = {"gate_up_bias": weights.gate_up_bias, "down_bias": weights.down_bias}
     dtype = checks.compute_dtype("x", x, gate_up=gate_up, down=down, **biases)
     return x.to(dtype), probs.to(sum_dtype(dtype))
+
+
+class Call(NamedTuple):
+    """One call of an experts module, with all that it takes to repeat it."""
+
+    module: nn.Module
+    shard: ExpertShard
+    x: Tensor
+    expert_ids: Tensor
+    probs: Tensor
+    dtype: torch.dtype  # in which it was computed
+    run: Callable[[ExpertShard, Tensor, Tensor, Tensor], Tensor] = run_experts
+
+
+# While there are any, each call of an experts module is shown to them, with its output.
+observers: list[Callable[[Call, Tensor], None]] = []
+
+
+@eager_only
+def observed(call: Call, y: Tensor) -> None:
+    for observe in observers:
+        observe(call, y)

@@ -1,5 +1,7 @@
 """What the routers' balancing needs from a training loop."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -20,6 +22,7 @@ def update_balancing_bias(
 @torch.no_grad()
 def move_biases(model: nn.Module, grid: Grid) -> None:
     for router in (module for module in model.modules() if isinstance(module, Router)):
+        _warn_of_partial_balance(router, grid)
         bias, rate = router.expert_bias, router.config.bias_update_rate
         if bias is not None and rate:
             demand = router.counters.demand.to(bias.device, copy=True)
@@ -27,6 +30,18 @@ def move_biases(model: nn.Module, grid: Grid) -> None:
             for transport in grid.transports:
                 transport.sum_(demand, "bias update")
             bias += rate * (demand.sum() - len(demand) * demand).sign()
+
+
+def _warn_of_partial_balance(router: Router, grid: Grid) -> None:
+    """A layer knows of no replicas, so this is the first place to see that it has missed some."""
+    config = router.config
+    is_global = config.balance_loss_coeff and config.balance_scope == "global"
+    if is_global and router.across_batch is None and grid.across_replicas.size > 1:
+        warnings.warn(
+            'balance_scope="global" leaves out the tokens of the replicas; give MoELayer all the '
+            "ranks that share the batch as balance_group, or its own group if that is intended",
+            stacklevel=1,
+        )
 
 
 def set_loss_scale(model: nn.Module, scale: float | Tensor) -> None:

@@ -14,7 +14,7 @@ LEVELS = [
     "__main__",
     "__init__",
     "integrations",
-    "training checkpoint",
+    "training checkpoint testing",
     "layer router experts config replay",
     "functional transforms",
     "autograd sharding",

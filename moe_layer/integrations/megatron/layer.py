@@ -33,7 +33,7 @@ from ...comm.transport import GroupTransport
 from ...engine.options import Options
 from ...engine.passes import ForwardPass
 from ...engine.weights import ExpertShard
-from ...functional.experts import checked_inputs
+from ...functional.experts import Call, checked_inputs, observed, observers
 from ...kernels import Precision
 from ...torch_support import eager_only
 from . import adapters, gating, parameters, reports, settings
@@ -80,6 +80,7 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
         # Of the forward pass under way. Megatron never interleaves two of these in one layer.
         self._shape = torch.Size()
         self._compute_stream: Any = None
+        self._observed: Call | None = None
         self._choose_options(self.layer_number or 1)
         if groups.tp_ep.rank() == groups.expt_dp.rank() == 0:
             reports.unannounced[self] = None
@@ -137,6 +138,12 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
             shard = ExpertShard(weights, activation, options, self._transport, None, buffers)
             ids, probs = self.token_dispatcher.sliced(ids, probs)
             x, probs = checked_inputs(shard, x, ids, probs)
+            if observers and self._interleaving is not None:
+                raise ValueError(
+                    "int8_errors cannot repeat a call while another micro-batch's transfers are "
+                    "under way; measure without overlap_moe_expert_parallel_comm"
+                )
+            self._observed = Call(self, shard, x, ids, probs, x.dtype) if observers else None
             return ForwardPass(shard, x, ids, probs), x, probs
 
     @eager_only
@@ -168,7 +175,10 @@ class MegatronMoELayer(MoELayer):  # type: ignore[misc]
     @eager_only
     def _combine(self, computed: Tensor) -> Tensor:
         if self._interleaving is None:
-            return stages.combine(computed).view(self._shape)
+            y, call, self._observed = stages.combine(computed), self._observed, None
+            if call is not None:
+                observed(call, y)
+            return y.view(self._shape)
         # The schedule calls `dispatch` and `combine` on a stream of their own. Our buffers live
         # across stages, and the allocator keeps memory safe only within one stream. So all our
         # kernels stay on the compute stream; the collective library has its own for the transfers.

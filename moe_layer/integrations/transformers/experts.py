@@ -1,5 +1,6 @@
 """The forward of transformers' experts modules. The modules keep their parameters and names."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from ...comm.header import sharing_faults
 from ...comm.schedules import Strategy
 from ...comm.transport import GroupTransport
 from ...engine.options import DEFAULT_WORKSPACE_BYTES, Options
-from ...functional.experts import driver_for
+from ...engine.weights import ExpertShard
+from ...functional.experts import Call, driver_for, observed, observers
 from ...kernels import Activation, Backend, Precision, shape_proxy
 from ...sharding.discovery import ExpertsAccessor
+from ...sharding.load import load_of
 from ...transforms.activation_lookup import curve_of
 from .unfused import engine_activation, run_unfused
 
@@ -94,9 +97,10 @@ def forward(
 ) -> Tensor:
     """transformers marks a slot whose expert is on another rank with an id past the last."""
     accessor = accessor_of_experts(module)
-    if accessor.activation is not _UNFUSED:
+    if accessor.activation is not _UNFUSED and not observers:
         y = accessor.infer(hidden_states, top_k_index, top_k_weights)
         if y is not None:
+            load_of(module, module.num_experts).add(top_k_index)
             return y
     expert_ids = top_k_index.where(top_k_index < module.num_experts, -1)
     return run(accessor, hidden_states, expert_ids, top_k_weights)
@@ -117,6 +121,19 @@ def run(accessor: ExpertsAccessor, x: Tensor, expert_ids: Tensor, probs: Tensor)
         # As in transformers' own implementations, the weights' dtype decides unless autocast does.
         autocast = torch.is_autocast_enabled(x.device.type)
         rows = x if autocast else x.to(shape_proxy(shard.weights.down).dtype)
-    if is_unfused:
-        return run_unfused(accessor, rows, expert_ids, probs, shard.weights).to(x.dtype)
-    return driver_for(shard)(shard, rows, expert_ids, probs).to(x.dtype)
+    load = load_of(accessor.module, len(shard.weights.down) * accessor.transport.size)
+    if accessor.transport.size > 1:
+        shard = shard._replace(count_routes=load.add_computed)
+    driver = partial(_run_unfused, accessor) if is_unfused else driver_for(shard)
+    y = driver(shard, rows, expert_ids, probs)
+    load.add(expert_ids)
+    if observers:
+        observed(Call(accessor.module, shard, rows, expert_ids, probs, y.dtype, driver), y)
+    return y.to(x.dtype)
+
+
+def _run_unfused(
+    accessor: ExpertsAccessor, shard: ExpertShard, x: Tensor, expert_ids: Tensor, probs: Tensor
+) -> Tensor:
+    accessor = accessor._replace(options=shard.options)
+    return run_unfused(accessor, x, expert_ids, probs, shard.weights)

@@ -17,6 +17,7 @@ from support.oracle import STRATEGIES, error
 from support.ranks import on_ranks
 
 from moe_layer.integrations import megatron as adapter
+from moe_layer.testing import int8_errors
 
 pytestmark = pytest.mark.megatron
 BIAS = {"add_bias_linear": True}
@@ -191,3 +192,18 @@ def test_int8_follows_stock_for_200_steps_of_real_text():
     assert stock[-20:].mean() < 0.5 * stock[0]
     stock, int8 = (losses.view(10, 20).mean(1) for losses in (stock, int8))
     assert (int8 / stock - 1).abs().max() < 0.02
+
+
+@on_ranks(2)
+def test_int8_errors_watch_a_step_without_changing_it():
+    settings = gpt.start(ep=2)
+    plain, watched = (
+        gpt.make_trainer(lambda config: gpt.ours(config, precision="int8"), settings) for _ in "ab"
+    )
+    with int8_errors(watched.gpt) as report:
+        got = gpt.train(watched, range(1))
+    assert got.equal(gpt.train(plain, range(1)))
+    assert len(report) == len(gpt.our_layers(watched.gpt))
+    for errors in report.values():
+        assert errors.keys() == {"output", "x", "probs", "gate_up", "down"}
+        assert all(0.001 < error < 0.05 for error in errors.values())
