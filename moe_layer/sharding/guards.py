@@ -2,7 +2,8 @@
 
 DDP, FSDP, DeepSpeed and ZeroRedundancyOptimizer do their damage as they are built, or have no hook
 later, so the checks run inside their constructors. State dicts get labels, which `labels` defines.
-Nothing is installed in torch until a process shards experts.
+Nothing is installed in torch until a process shards experts. transformers' Trainer can also go
+wrong on one process, and `trainer_guard` has those checks.
 """
 
 import functools
@@ -22,7 +23,7 @@ from torch.optim import Optimizer
 
 from ..comm.transport import GroupTransport, publish_expert_group
 from ..torch_support import FSDP_MARK, is_dtensor, running_fully_shard, zero_group
-from . import labels
+from . import labels, trainer_guard
 from .discovery import find_experts, sharded_tensors
 
 # Given experts that `fully_shard` has just taken, and its mesh, sets up their gradient reduction.
@@ -113,6 +114,11 @@ class ExpertParallelModule(nn.Module):
         if self.preparation and (ddp := self.preparation.ddp()):
             ddp.parameters_to_ignore.update(name for name, _ in sharded_tensors(ddp.module))
 
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            trainer_guard.watch_running_trainer()
+        return super().train(mode)
+
     def set_deepspeed_parallelism(self, *_: object, **__: object) -> None:
         """`deepspeed.initialize` calls this on each module that has it, before its broadcast."""
         if self._transport.size > 1:
@@ -172,6 +178,7 @@ class ExpertParallelModule(nn.Module):
             if keys := _plain_shards(state, own):
                 is_frozen = not any(p.requires_grad for p in self.parameters())
                 labels.refuse_full_state_dict(self._transport, is_frozen)
+                trainer_guard.refuse_partial_save(self._transport.name, is_frozen)
             for key in keys:
                 state[key] = labels.labelled(state[key], self._transport)
         return state
@@ -245,10 +252,12 @@ def _check_ddp(ddp: DistributedDataParallel, model: nn.Module) -> None:
         if preparation is None and _overlap(ranks, transport) == 1:
             continue  # DDP joins true replicas only
         if not (preparation and preparation.across_replicas and name in ddp.parameters_to_ignore):
+            remedy = "call moe_layer.training.prepare_for_ddp on the finished model that you wrap"
+            if trainer_guard.trainer_call("train"):
+                remedy = trainer_guard.CALLBACK
             raise ValueError(
                 f"{transport.name}: each rank holds different experts, and DistributedDataParallel "
-                f"would overwrite {name} with its first rank's; call "
-                "moe_layer.training.prepare_for_ddp on the finished model that you wrap"
+                f"would overwrite {name} with its first rank's; {remedy}"
             )
         others = set(ranks_of(transport.group))
         replicas = set(ranks_of(preparation.across_replicas.group))
