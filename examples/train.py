@@ -7,7 +7,6 @@ import argparse
 import math
 import sys
 import time
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +48,7 @@ class Run:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
+    add("--data", type=Path, metavar="FILE", help=corpus.HELP)
     add("--steps", type=positive, default=300, help="optimizer steps (default: %(default)s)")
     add("--precision", choices=["int8", "int8_full", "float"], default="int8")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
@@ -76,15 +75,11 @@ def read_run(folder: Path) -> Run:
 def new_run(args: argparse.Namespace, text: corpus.Corpus, world: comm.World) -> Run:
     ep, batches = world.expert_group.size(), torch.Generator().manual_seed(args.seed)
     experts, sequences = ep * math.ceil(8 / ep), SEQUENCES_PER_RANK * world.size
-    return Run({}, checksum(text), experts, sequences, batches.get_state(), [])
-
-
-def checksum(text: corpus.Corpus) -> int:
-    return zlib.crc32(torch.cat(text).numpy().tobytes())
+    return Run({}, corpus.checksum(text), experts, sequences, batches.get_state(), [])
 
 
 def check_resumable(run: Run, args: argparse.Namespace, text: corpus.Corpus) -> None:
-    if checksum(text) != run.text_checksum:
+    if corpus.checksum(text) != run.text_checksum:
         raise ValueError(f"the run in {args.out} was trained on another text")
     if args.seed != run.options["seed"]:
         raise ValueError(f"the run in {args.out} has --seed {run.options['seed']}")

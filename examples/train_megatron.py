@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--layer", choices=["ours", "stock"], default="ours", help="default: %(default)s")
     add("--precision", choices=["int8", "int8_full", "float"], default="int8", help="of our layer")
     add("--strategy", choices=["auto", "alltoall", "mc2", "fused"], default="auto")
-    add("--data", type=Path, metavar="FILE", help="plain text (default: Python's own manual)")
+    add("--data", type=Path, metavar="FILE", help=corpus.HELP)
     add("--steps", type=positive, default=200, help="optimizer steps (default: %(default)s)")
     add("--ep", type=positive, help="ranks over which the experts are sharded (default: all)")
     add("--seed", type=positive, default=1, help="of the weights and the batches")

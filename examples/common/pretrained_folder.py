@@ -1,14 +1,19 @@
-"""Saving a transformers model so that a failure costs no run, and no earlier model."""
+"""Saving a model or its adapters so that a failure costs no run, and no earlier model."""
 
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+import moe_layer
+
 from . import output
+from .command_line import stop_if_any_failed
 
 
 def check_writable(folder: Path) -> None:
@@ -20,9 +25,20 @@ def holds_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or any(folder.glob("model*.safetensors"))
 
 
-def check_room(folder: Path, model: Any) -> None:
+def holds_adapters(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def check_unmixed(folder: Path, adapters_only: bool) -> None:
+    """transformers would apply a folder's adapters to the model beside them."""
+    if holds_model(folder) if adapters_only else holds_adapters(folder):
+        held, wanted = ("a model", "adapters") if adapters_only else ("adapters", "a model")
+        raise ValueError(f"{folder} holds {held}, so it cannot take {wanted}; set another --out")
+
+
+def check_room(folder: Path, tensors: Iterable[Tensor]) -> None:
     """Before training. A model that is already there stays until the new one is whole."""
-    needed = sum(parameter.numel() * parameter.itemsize for parameter in model.parameters())
+    needed = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
     if (free := shutil.disk_usage(folder).free) < needed:
         raise OSError(f"the model needs {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free")
 
@@ -52,3 +68,13 @@ def save(folder: Path, model: Any, tokenizer: Any) -> None:
             stale.unlink()
 
     output.write(folder, write)
+
+
+def save_adapters(folder: Path, model: Any) -> None:
+    """In PEFT's format. All ranks call this together."""
+    fault = None
+    try:
+        moe_layer.export_adapters(model, folder)
+    except OSError as error:
+        fault = f"cannot write {folder}: {error.strerror or error}"
+    stop_if_any_failed(fault)

@@ -21,22 +21,23 @@ class StochasticAdam(torch.optim.Optimizer):
     """torch's Adam step in float32, with bf16 weights and moments rounded stochastically.
 
     The draws follow only from `seed`, the step and a parameter's position, so ranks that hold
-    the same weights and gradients go on holding the same weights.
+    the same weights and gradients go on holding the same weights, and `state_dict` holds all
+    that a resumed run needs.
     """
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, seed: int = 0) -> None:
-        super().__init__(parameters, {"lr": lr})
-        self._seeds = torch.Generator().manual_seed(seed)
+        super().__init__(parameters, {"lr": lr, "seed": seed, "steps": 0})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        first = self.param_groups[0]
+        seeds = torch.Generator().manual_seed(hash((first["seed"], first["steps"])))
+        first["steps"] += 1
         # A draw for each value would take longer than the step, so chunks share one table.
-        noise = torch.randint(
-            1 << DROPPED_BITS, [2 * CHUNK], generator=self._seeds, dtype=torch.int32
-        )
+        noise = torch.randint(1 << DROPPED_BITS, [2 * CHUNK], generator=seeds, dtype=torch.int32)
         for group in self.param_groups:
             for parameter in group["params"]:
-                seed = int(torch.randint(1 << 32, [], generator=self._seeds))
+                seed = int(torch.randint(1 << 32, [], generator=seeds))
                 if parameter.grad is not None:
                     noise = noise.to(parameter.device)
                     self._update(parameter, group["lr"], noise, torch.Generator().manual_seed(seed))
@@ -45,11 +46,14 @@ class StochasticAdam(torch.optim.Optimizer):
         gradient = parameter.grad
         if isinstance(parameter, DTensor):
             gradient = gradient.redistribute(placements=parameter.placements).to_local()
-        weight = parameter.to_local() if isinstance(parameter, DTensor) else parameter
         state = self.state[parameter]
         if not state:
-            state.update(step=0, mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
-        kept = (t.view(-1).split(CHUNK) for t in (weight, state["mean"], state["square"]))
+            state.update(
+                step=0, mean=torch.zeros_like(parameter), square=torch.zeros_like(parameter)
+            )
+        tensors = parameter, state["mean"], state["square"]
+        own = (t.to_local() if isinstance(t, DTensor) else t for t in tensors)
+        kept = (tensor.view(-1).split(CHUNK) for tensor in own)
         for part, *chunks in zip(gradient.reshape(-1).split(CHUNK), *kept, strict=True):
             wide = [chunk.float() for chunk in chunks]
             adam(

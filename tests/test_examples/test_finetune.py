@@ -1,5 +1,6 @@
 """examples/finetune.py, run as a program on a tiny Granite."""
 
+import gzip
 import json
 import re
 import shutil
@@ -205,7 +206,7 @@ def test_a_save_that_fails_is_told_once_and_leaves_the_earlier_model(folder, tmp
 
 def test_too_little_room_is_found_before_training(tmp_path):
     with pytest.raises(OSError, match=r"needs 4,000,000,000\.0 MB"):
-        pretrained_folder.check_room(tmp_path, torch.nn.Linear(10**8, 10**7, False, "meta"))
+        pretrained_folder.check_room(tmp_path, [torch.empty(10**8, 10**7, device="meta")])
 
 
 @pytest.mark.parametrize(
@@ -220,3 +221,94 @@ def test_bad_data_gets_one_line(folder, tmp_path, content, message):
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "out").exists()
+
+
+# Ends the run as a power cut would, in its fourth step.
+CUT_SHORT = f"""
+import itertools, os, runpy
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+steps = itertools.count(1)
+register_optimizer_step_post_hook(lambda *_: next(steps) == 4 and os._exit(9))
+runpy.run_path({str(FINETUNE)!r}, run_name="__main__")
+"""
+slow = pytest.mark.slow
+
+
+def with_dropout(folder, tmp_path):
+    """The options of a run of five steps on gzipped JSON Lines."""
+    model = shutil.copytree(folder / "model", tmp_path / "model")
+    tiny_model("GraniteMoe", attention_dropout=0.2).save_pretrained(model)
+    records = (json.dumps({"text": " ".join(WORDS[i : i + 9])}) + "\n" for i in range(50))
+    (tmp_path / "data.jsonl.gz").write_bytes(gzip.compress("".join(records).encode()))
+    data = "--data", tmp_path / "data.jsonl.gz", "--context", 16
+    return "--model", model, *data, "--steps", 5, "--lr", 0.003
+
+
+def cut_short(ranks, tmp_path, *options):
+    (tmp_path / "cut.py").write_text(CUT_SHORT)
+    places = "--out", tmp_path / "out", "--metrics", tmp_path / "metrics"
+    run(*forked(ranks), tmp_path / "cut.py", *options, *places, "--save-every", 2, status=9)
+    assert len((tmp_path / "metrics").read_text().splitlines()) == 3
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "method", "dtype"),
+    [
+        (1, "lora", "float32"),
+        pytest.param(2, "lora", "bfloat16", marks=slow),
+        pytest.param(1, "full", "bfloat16", marks=slow),
+        pytest.param(2, "full", "bfloat16", marks=slow),
+        pytest.param(2, "full", "float32", marks=slow),
+    ],
+)
+def test_a_resumed_run_writes_the_bytes_of_an_unbroken_one(folder, tmp_path, ranks, method, dtype):
+    options = *with_dropout(folder, tmp_path), "--method", method, "--dtype", dtype
+    whole = tmp_path / "whole"
+    run(*forked(ranks), FINETUNE, *options, "--out", whole, "--metrics", whole / "metrics")
+    out = cut_short(ranks, tmp_path, *options)
+    assert "2/5" in run(*forked(ranks), FINETUNE, "--resume", "--out", out).stderr
+    assert (tmp_path / "metrics").read_text() == (whole / "metrics").read_text()
+    assert (out / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    (index,) = out.glob("checkpoint/*/index.json")
+    assert all("lora" in name for name in json.loads(index.read_text())) == (method == "lora")
+
+
+@slow
+def test_a_run_resumes_on_other_ranks_but_not_with_other_options(folder, tmp_path):
+    options = *with_dropout(folder, tmp_path), "--method", "full", "--precision", "float"
+    options += "--dtype", "float32"
+    wanted = losses(run(*forked(), FINETUNE, *options, "--no-save"))
+    out = cut_short(2, tmp_path, *options)
+    for arguments, message in [
+        (["--out", tmp_path], "only a run with --save-every"),
+        (["--data", folder / "text"], "another text"),
+        (["--layers", 1], "has no --layers"),
+        (["--steps", 1], "is at step 2"),
+        (["--adapters-only"], "needs --method lora"),
+    ]:
+        done = run(*forked(), FINETUNE, "--resume", "--out", out, *arguments, status=1)
+        (line,) = done.stderr.splitlines()
+        assert message in line
+    got = losses(run(*forked(), FINETUNE, "--resume", "--out", out))
+    assert got == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=slow), 2])
+def test_adapters_alone_give_plain_peft_the_trained_model(folder, tmp_path, ranks):
+    from peft import PeftModel
+
+    options = "--steps", 10, "--lr", 0.01, "--precision", "float", "--out", tmp_path
+    before, after = losses(finetune(forked(ranks), folder, *options, "--adapters-only"))
+    written = {path.name for path in tmp_path.iterdir()}
+    assert written == {"adapter_config.json", "adapter_model.safetensors"}
+    base = AutoModelForCausalLM.from_pretrained(folder / "model")
+    window = torch.arange(8).repeat(3)[None, :17]
+    assert after < 0.9 * before
+    loss = PeftModel.from_pretrained(base, tmp_path)(window, labels=window).loss
+    assert loss.item() == pytest.approx(after, abs=1e-4)
+    with pytest.raises(ValueError, match="holds adapters"):
+        pretrained_folder.check_unmixed(tmp_path, adapters_only=False)
+    with pytest.raises(ValueError, match="holds a model"):
+        pretrained_folder.check_unmixed(folder / "model", adapters_only=True)
