@@ -3,17 +3,21 @@
 from . import checkpoint, comm, functional, testing, training
 from .config import MoEConfig
 from .experts import MoEExperts
+from .integrations.peft import install_with_peft as _install_with_peft
 from .integrations.peft.export import export_adapters
 from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
 from .replay import RoutingReplay
+from .training.fsdp import freeze
 from .training.statistics import load_statistics
-from .transforms.freezing import freeze, thaw
+from .transforms.freezing import thaw
 from .transforms.lora import add_lora, merge_lora
 from .transforms.merge_swiglu import MergeReport, merge_swiglu
 from .transforms.reuse import reuse_packed_weights
 
 __version__ = "0.1.0"
+
+_install_with_peft()
 
 __all__ = [
     "LoadStatistics",

@@ -1,15 +1,16 @@
 """The experts' parameters, and their form as autograd's flat lists of tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..comm.header import Settings
 from ..comm.transport import GroupTransport
-from ..kernels import Activation, PackedWeights, WeightList, Weights
+from ..kernels import Activation, PackedWeights, WeightList, Weights, shape_proxy, sum_dtype
 from .options import Options
 
 # Called in backward. It names the weights whose gradients are to be added straight into buffers of
@@ -18,6 +19,14 @@ GradientBuffers = Callable[[], Mapping[str, WeightList]]
 # For each weight, how many separate matrices it has, or 0. A pack, which autograd never sees,
 # stands for itself.
 Layout = tuple[int | PackedWeights, ...]
+
+
+class Factors(NamedTuple):
+    """One adapter, which adds b @ a to one projection."""
+
+    projection: int  # 0 for gate_up, and 1 for down
+    a: Tensor  # [L, r, inputs]
+    b: Tensor  # [L, outputs, r]
 
 
 class ExpertWeights(NamedTuple):
@@ -43,6 +52,30 @@ class ExpertWeights(NamedTuple):
     def trained(self) -> tuple[str, ...]:
         pairs = zip(self._fields, self, strict=True)
         return tuple(name for name, w in pairs if w is not None and w.requires_grad)
+
+    def with_adapters(self, adapters: Sequence[Factors]) -> "ExpertWeights":
+        """Adds these to its own. A projection's adapters lie side by side, as one of a higher rank,
+        and zeros give both projections the same rank."""
+        own = Factors(0, *self[4:6]), Factors(1, *self[6:8])  # type: ignore[arg-type]
+        adapters = [*adapters, *(each for each in own if each.a is not None)]
+        groups = [[each for each in adapters if each.projection == index] for index in (0, 1)]
+        rank = max(sum(each.a.shape[1] for each in group) for group in groups)
+        factors: list[Any] = []
+        for weight, group in zip((self.gate_up, self.down), groups, strict=True):
+            base = shape_proxy(weight)
+            (experts, outputs, inputs), dtype = base.shape, sum_dtype(base.dtype)
+            for each in group:
+                if (*each.b.shape[:2], each.a.shape[2]) != base.shape:
+                    raise ValueError(
+                        f"an adapter is for weights of shape {[*each.b.shape[:2], each.a.shape[2]]}"
+                        f", but this rank holds {list(base.shape)}; adapters need whole experts, "
+                        'which transformers may only shard with ep_implementation="moe_layer"'
+                    )
+            a = torch.cat([base.new_zeros(experts, 0, inputs), *(each.a for each in group)], 1)
+            b = torch.cat([base.new_zeros(experts, outputs, 0), *(each.b for each in group)], 2)
+            missing = rank - a.shape[1]
+            factors += F.pad(a.to(dtype), (0, 0, 0, missing)), F.pad(b.to(dtype), (0, missing))
+        return ExpertWeights(*self[:4], *(factor.contiguous() for factor in factors))
 
     def fingerprint(self) -> Tensor | None:
         """An int64 on the weights' device, from a few of their values. Two ranks have the same one

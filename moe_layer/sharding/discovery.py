@@ -1,7 +1,9 @@
 """Finding the experts of any model, ours or another library's, and reading their weights."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..engine.options import Options
-from ..engine.weights import ExpertShard, ExpertWeights
+from ..engine.weights import ExpertShard, ExpertWeights, Factors
 from ..kernels import Activation
 from ..torch_support import (
     FSDP_MARK,
@@ -25,6 +27,8 @@ from .local_shard import local_shard
 PACK = "int8_pack"
 ADAPTERS = "lora_gate_up_a", "lora_gate_up_b", "lora_down_a", "lora_down_b"
 ADAPTER_SCALE = "lora_scale"
+# For each thread, the adapters that wrappers around the module apply to the running call.
+_OUTER_ADAPTERS = "outer_adapters"
 
 
 class ExpertsAccessor(NamedTuple):
@@ -70,6 +74,13 @@ class ExpertsAccessor(NamedTuple):
         parameter = parameter_slots(self.module).get(name)
         return [] if parameter is None else [parameter]
 
+    def base_parameter(self) -> Any:
+        """The first projection's parameter, which a release has only put aside."""
+        if held := self.matrices(self.names[0]):
+            return held[0]
+        base = getattr(self.module, self.names[0])
+        return getattr(self.module, PACK).released_parameters[0] if base is None else base
+
     @property
     def adapter_holder(self) -> Any:
         """The module on which `add_lora` registers its parameters."""
@@ -96,7 +107,29 @@ class ExpertsAccessor(NamedTuple):
             if bias is not None:
                 bias = local(bias) if self.stacked else bias[None]
             found.append(bias)
-        return ExpertWeights(*found, *self.scaled_adapters())
+        weights = ExpertWeights(*found, *self.scaled_adapters())
+        outer = self._outer_adapters()
+        return weights.with_adapters(outer) if outer else weights
+
+    @contextmanager
+    def adapted_by(self, adapters: list[Factors]) -> Iterator[None]:
+        """Inside, this thread's calls of the module add these adapters too."""
+        by_thread, before = (
+            vars(self.module).setdefault(_OUTER_ADAPTERS, {}),
+            self._outer_adapters(),
+        )
+        by_thread[get_ident()] = before + adapters
+        try:
+            yield
+        finally:
+            by_thread.pop(get_ident(), None)
+            if before:
+                by_thread[get_ident()] = before
+
+    def _outer_adapters(self) -> list[Factors]:
+        if _OUTER_ADAPTERS not in self.module.__dict__:
+            return []
+        return getattr(self.module, _OUTER_ADAPTERS).get(get_ident(), [])
 
     def expert_matrices(self, name: str) -> Iterable[Tensor]:
         """Each local expert's [outputs, inputs] of a projection, to be written in place."""
@@ -120,7 +153,10 @@ class ExpertsAccessor(NamedTuple):
     def infer(self, x: Tensor, expert_ids: Tensor, probs: Tensor) -> Tensor | None:
         """The output by frozen experts' inference fast path, or None if that does not apply."""
         pack = child(self.module, PACK)
-        return None if pack is None or is_intercepted() else pack.infer(self, x, expert_ids, probs)
+        if pack is None or is_intercepted() or self._outer_adapters():
+            return None
+        is_parametrized = child(self.module, "parametrizations") is not None
+        return None if is_parametrized else pack.infer(self, x, expert_ids, probs)
 
 
 # Integrations add the functions that recognise their libraries' modules.

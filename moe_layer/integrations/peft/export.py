@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -135,6 +136,7 @@ def write_adapters(
     layers: Mapping[str, AdaptedLayer],
     factors: Mapping[str, Tensor],
     base_model: str | None,
+    **metadata: str,
 ) -> None:
     """`factors` are those of all experts, under their keys in a state dict. Files that are there
     stay until both new ones are whole."""
@@ -173,7 +175,7 @@ def write_adapters(
         "target_parameters": list(ranks),
     }
     contents = {
-        WEIGHTS_FILE: save(tensors, {"format": "pt"}),
+        WEIGHTS_FILE: save(tensors, {"format": "pt"} | metadata),
         CONFIG_FILE: json.dumps(config, indent=2).encode(),
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -182,3 +184,14 @@ def write_adapters(
             Path(draft, name).write_bytes(content)
         for name in contents:
             Path(draft, name).replace(folder / name)
+
+
+def warn_of_unsaved_adapters(model: nn.Module) -> None:
+    """For a save that holds only PEFT's own adapters."""
+    if adapted := adapted_experts(model):
+        warnings.warn(
+            f"PEFT saves only its own adapters, and not those that add_lora gave {min(adapted)}; "
+            "write these to another folder with moe_layer.export_adapters, or adapt the experts "
+            "with PEFT's target_parameters instead",
+            stacklevel=3,
+        )

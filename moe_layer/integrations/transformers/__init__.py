@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from ...sharding import discovery
-from . import coverage, llama4
+from . import adapters, coverage, llama4
 from .expert_parallel import DispatchAndCombine
 from .experts import find_accessor, register_experts
 
@@ -22,5 +22,6 @@ EPImplementationInterface.register("moe_layer", DispatchAndCombine)
 discovery.finders.append(find_accessor)
 llama4.install()
 coverage.install()
+adapters.install()  # last, since it wraps what others have installed
 
 __all__ = ["register_experts"]

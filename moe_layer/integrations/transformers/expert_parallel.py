@@ -11,6 +11,7 @@ from transformers.distributed.expert_parallel import EPImplementation
 
 from ...comm.header import sharing_faults
 from ...comm.transport import GroupTransport
+from ...sharding.outside_fsdp import RANKS_PER_BATCH
 from ...torch_support import eager_only
 from ...training.fsdp import divide_sum_by
 from .experts import accessor_of_experts, run
@@ -26,6 +27,7 @@ class DispatchAndCombine(EPImplementation):  # type: ignore[misc]
         self._experts: Any = experts
         self._transport = GroupTransport.for_layer(ep_mesh.get_group(), type(experts).__name__)
         vars(experts)["_call_impl"] = self._call_with_hooks
+        vars(experts)[RANKS_PER_BATCH] = tp_mesh.size()
         # If transformers goes on to apply FSDP, it sets a divide factor that torch misapplies.
         if any(p.dtype in (torch.float16, torch.float64) for p in experts.parameters()):
             vars(experts)["set_gradient_divide_factor"] = self._average_over_batches

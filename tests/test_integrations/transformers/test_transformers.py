@@ -294,7 +294,7 @@ def test_pefts_adapters_are_not_bypassed_by_a_pack_either():
     assert torch.equal(*merged)
 
 
-def test_a_pass_keeps_one_merged_copy_under_peft_and_none_under_our_adapters():
+def test_a_pass_keeps_no_merged_copy_under_either_kind_of_adapter():
     def copies_kept(adapt):
         model = tiny_model("Mixtral", "moe_layer", num_local_experts=32, num_hidden_layers=1)
         experts, batch = experts_of(model)[0], tokens(1)[:, :2]
@@ -302,7 +302,7 @@ def test_a_pass_keeps_one_merged_copy_under_peft_and_none_under_our_adapters():
         model = adapt(model)
         return kept_bytes(lambda: model(batch), list(model.parameters())) / stacked_bytes
 
-    assert 0.5 < copies_kept(with_peft) < 1.2
+    assert copies_kept(with_peft) < 0.1
     assert copies_kept(with_adapters) < 0.1
 
 

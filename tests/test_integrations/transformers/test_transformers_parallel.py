@@ -155,7 +155,7 @@ def test_adapters_over_released_int8_experts_train_like_one_process(saved):
         merged = {key: whole_tensor(tensor) for key, tensor in ours.state_dict().items()}
         assert_within(merged, alone.state_dict(), 1e-4)
 
-    sharded = load(saved / "Mixtral", "moe_layer", fsdp_size=2, ep_size=2)
+    sharded = load(saved / "Mixtral", "moe_layer", fsdp_size=2)
     with pytest.raises(ValueError, match="under FSDP"):
         moe_layer.freeze(sharded)
     with pytest.raises(ValueError, match="wrapped already"):
