@@ -5,6 +5,7 @@ Start it alone, or with torchrun to shard the experts.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from common import corpus
 from common.byte_model import ByteModel
 from common.command_line import positive, stop_if_any_failed
 from torch import Tensor
-from torch.utils.data import StackDataset
+from torch.utils.data import Dataset, StackDataset
 from transformers import Trainer, TrainingArguments
 
 from moe_layer import MoEConfig, comm
@@ -29,7 +30,7 @@ class ModelWithLoss(ByteModel):
         return {"loss": torch.nn.functional.cross_entropy(logits.mT, labels.long())}
 
 
-def dataset(data: Tensor) -> StackDataset[dict[str, Tensor]]:
+def dataset(data: Tensor) -> Dataset[Any]:
     windows = data.unfold(0, CONTEXT + 1, CONTEXT)
     return StackDataset(inputs=windows[:, :-1], labels=windows[:, 1:])  # type: ignore[arg-type]
 

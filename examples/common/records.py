@@ -91,7 +91,7 @@ def _message(number: int, given: object) -> dict[str, Any]:
         raise ValueError(f'message {number} needs a "role" and a "content", got {given!r:.60}')
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content", "" if message.get("tool_calls") else None)
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError(f'message {number} needs text as "content", got {json.dumps(content):.60}')
     return message | {"content": "".join(part["text"] for part in parts)}

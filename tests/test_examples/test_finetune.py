@@ -295,7 +295,7 @@ def test_a_run_resumes_on_other_ranks_but_not_with_other_options(folder, tmp_pat
     assert got == pytest.approx(wanted, rel=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=slow), 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_adapters_alone_give_plain_peft_the_trained_model(folder, tmp_path, ranks):
     from peft import PeftModel
 

@@ -247,9 +247,14 @@ def check_checkpoints(folder, size):
 
 
 @on_ranks(1, 2)
-def test_the_callback_equals_one_process_and_only_wrong_runs_are_refused(tmp_path, size):
-    """In one launch, since each imports Trainer. fp16 comes last: accelerate keeps it set."""
+def test_the_callback_equals_one_process(tmp_path, size):
     check_steps(tmp_path, size)
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
+@on_ranks(1)
+def test_refusals_checkpoints_and_fp16(tmp_path, size):
+    """In one launch, since each imports Trainer. fp16 comes last: accelerate keeps it set."""
     check_guard(tmp_path, size)
     check_checkpoints(tmp_path, size)
     check_fp16(tmp_path, size)
