@@ -1,5 +1,6 @@
 """A model's state under names that no wrapper changes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -29,7 +30,23 @@ def is_dense(value: object) -> bool:
 
 def blank_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Room on the host, where a load waits until all of it is known to be good."""
+    if is_dtensor(tensor) and _is_scattered(tensor):
+        raise CheckpointError(
+            f"a DTensor with the placements {tensor.placements} holds separate pieces on each "
+            "rank, which cannot be loaded; load the model before tensor parallelism cuts it up"
+        )
     return torch.empty_like(tensor.detach(), device="cpu", dtype=dtype)
+
+
+def _is_scattered(tensor: Any) -> bool:
+    """A strided shard is one block only if later axes of the mesh make up its split factor."""
+    cuts = list(zip(tensor.placements, tensor.device_mesh.shape, strict=True))
+    for axis, (place, ranks) in enumerate(cuts):
+        if ranks > 1 and hasattr(place, "split_factor"):
+            later = (n for other, n in cuts[axis + 1 :] if getattr(other, "dim", None) == place.dim)
+            if place.split_factor > math.prod(later):
+                return True
+    return False
 
 
 class ModelState:
@@ -128,7 +145,7 @@ class ModelState:
         for key in list(self._state_dict):
             if (name := self._plain(key)) in values:
                 self._state_dict[key] = values[name]
-            elif name not in self.released:
+            else:
                 del self._state_dict[key]
         self._model.load_state_dict(self._state_dict, strict=complete)
 

@@ -1,12 +1,13 @@
 """Packing experts' weights in int8 once, for inference or under adapters."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import nn
 
 from .. import checks
+from ..kernels import PackedWeights
 from ..sharding.discovery import PACK, ExpertsAccessor, experts_in, refuse_megatrons_wrappers
 from ..torch_support import parameter_slots
 from .frozen_pack import Int8Pack
@@ -22,8 +23,29 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
             device: call `to_empty` next, and load it.
     """
     checks.flag("release", release)
+    freeze_with(model, {}, release)
+
+
+def freeze_with(
+    model: nn.Module, ready: Mapping[nn.Module, Mapping[str, PackedWeights]], release: bool
+) -> None:
+    """`freeze`, where some weights have been packed already: by their module and name."""
+    for accessor in packable(model, release):
+        module = accessor.module
+        if not hasattr(module, PACK):
+            kind = SeparatePack if accessor.library == "Megatron" else Int8Pack
+            module.add_module(PACK, kind(accessor))
+        getattr(module, PACK).freeze(accessor, release, ready.get(module, {}))
+
+
+def runs_int8(accessor: ExpertsAccessor) -> bool:
+    return accessor.options.int8.forward and not accessor.bypassed
+
+
+def packable(model: nn.Module, release: bool) -> list[ExpertsAccessor]:
+    """The experts that `freeze` packs. Raises if there are none, or if any cannot be packed."""
     refuse_megatrons_wrappers(model, "freeze")
-    accessors = [a for _, a in experts_in(model) if a.options.int8.forward and not a.bypassed]
+    accessors = [accessor for _, accessor in experts_in(model) if runs_int8(accessor)]
     if not accessors:
         raise ValueError(
             "freeze found no int8 experts: it needs a MoELayer, MoEExperts, a Megatron model from "
@@ -33,11 +55,7 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
         _check_packable(accessor, release)
     if release:
         _check_unshared(model, accessors)
-    for accessor in accessors:
-        if not hasattr(accessor.module, PACK):
-            kind = SeparatePack if accessor.library == "Megatron" else Int8Pack
-            accessor.module.add_module(PACK, kind(accessor))
-        getattr(accessor.module, PACK).freeze(accessor, release)
+    return accessors
 
 
 def thaw(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """What `freeze` leaves on a module: its packed weights, and the care that they are never stale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -75,12 +75,14 @@ class Int8Pack(nn.Module):
     def extra_repr(self) -> str:
         return f"released={self._release}"
 
-    def freeze(self, accessor: ExpertsAccessor, release: bool) -> None:
+    def freeze(
+        self, accessor: ExpertsAccessor, release: bool, ready: Mapping[str, PackedWeights]
+    ) -> None:
         for name in (*self._trained, *accessor.names):
             if (parameter := getattr(accessor.module, name)) is not None:
                 parameter.requires_grad_(False).grad = None
         self._release = release or self._release
-        self.renew(accessor)
+        self.renew(accessor, ready)
 
     def end_release(self, accessor: ExpertsAccessor) -> None:
         """Gives the float weights back to stay. The caller renews the packs."""
@@ -173,9 +175,12 @@ class Int8Pack(nn.Module):
     @eager_only
     @torch.inference_mode(False)
     @torch.no_grad()
-    def renew(self, accessor: ExpertsAccessor) -> None:
+    def renew(
+        self, accessor: ExpertsAccessor, ready: Mapping[str, PackedWeights] | None = None
+    ) -> None:
         """Packs the module's float weights, and releases them if that was asked for. Weights that
-        are released keep their int8 values, unless `rotate` has changed."""
+        are released keep their int8 values, unless `rotate` has changed. Those that have a pack in
+        `ready`, under their name, are not read."""
         options = accessor.options
         if self._emptied:
             if self.is_blank:
@@ -194,7 +199,9 @@ class Int8Pack(nn.Module):
         for index, weight in enumerate(weights):
             matrices, gated = accessor.upright(weight.detach()), _is_gated(accessor, index)
             device, dtype = weight.device, weight.dtype
-            if self._release and weight.is_meta:
+            if ready and accessor.names[index] in ready:
+                pack = ready[accessor.names[index]]
+            elif self._release and weight.is_meta:
                 pack = repacking.blank_pack(matrices.shape, dtype, device, options.rotate, gated)
             elif kept and _came_from(kept[index], matrices, options.rotate):
                 pack = _repacked(accessor, index, kept[index], device, dtype)
@@ -307,15 +314,28 @@ def _before_reading(module: nn.Module, *_: object) -> None:
     """Does nothing. Modules that version 0.1.0 pickled name it among their hooks."""
 
 
-def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _before_loading(
+    module: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    _metadata: object,
+    _strict: bool,
+    missing_keys: list[str],
+    *_: object,
+) -> None:
     pack, accessor = _parts(module)
-    if all(isinstance(state.get(prefix + name), ReleasedWeight) for name in accessor.names):
-        for name in accessor.names:
-            pack.adopt(accessor, name, state.pop(prefix + name))
+    keys = {name: prefix + name for name in accessor.names}
+    given = [state[key] for key in keys.values() if key in state]
+    if pack.released_parameters and all(isinstance(value, ReleasedWeight) for value in given):
+        for name, key in keys.items():
+            if key in state:
+                pack.adopt(accessor, name, state.pop(key))
+            else:
+                missing_keys.append(key)
         return
     pack.restore(accessor)
     # With `assign`, the module would adopt another model's parameter, and a release would empty it.
-    for key in (prefix + name for name in accessor.names):
+    for key in keys.values():
         if isinstance(state.get(key), nn.Parameter):
             state[key] = state[key].detach()
 

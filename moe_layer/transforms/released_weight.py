@@ -27,6 +27,13 @@ def without_floats() -> Iterator[None]:
         _without_floats.reset(token)
 
 
+def has_whole_matrices(parameter: Tensor) -> bool:
+    """Whether ranks share it out by expert, if at all. A piece of a matrix is quantised by itself,
+    so its int8 values fit no other way of cutting the matrix, and cannot be stored."""
+    placements = getattr(parameter, "placements", ())
+    return all(place.is_shard(0) or place.is_replicate() for place in placements)
+
+
 @dataclass(frozen=True, eq=False)
 class ReleasedWeight:
     """One projection of a module's experts, on this rank. Nothing here changes the module:
@@ -37,10 +44,8 @@ class ReleasedWeight:
     pack: PackedWeights
 
     def state_dict_entry(self) -> "Tensor | ReleasedWeight":
-        # A rank's piece of a matrix has scales of its own, which fit no other way of cutting it.
-        placements = getattr(self.parameter, "placements", ())
-        is_whole = all(place.is_shard(0) or place.is_replicate() for place in placements)
-        return self if _without_floats.get() and is_whole else self.floats()
+        in_int8 = _without_floats.get() and has_whole_matrices(self.parameter)
+        return self if in_int8 else self.floats()
 
     # Reading
 

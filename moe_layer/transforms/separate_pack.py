@@ -20,7 +20,7 @@ class SeparatePack(nn.Module):
         self._packs: list[PackedWeights] = []
         self._snapshots: list[WeightSnapshot] = []
 
-    def freeze(self, accessor: ExpertsAccessor, release: bool) -> None:
+    def freeze(self, accessor: ExpertsAccessor, release: bool, ready: object) -> None:
         for parameter in _base(accessor):
             parameter.requires_grad_(False).grad = None
         self.renew(accessor)
