@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from peft import PeftModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner
@@ -125,9 +126,8 @@ def _get_param(self: Any) -> Tensor:
         parameter = _stand_ins(accessor)[self.parameter_name]
     if accessor.transport.size == 1:
         return parameter
-    return (
-        parameter[:0].new_zeros(()).expand(accessor.module.config.num_experts, *parameter.shape[1:])
-    )
+    shape = accessor.module.config.num_experts, *parameter.shape[1:]
+    return torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(shape)
 
 
 # Adding adapters

@@ -11,7 +11,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from ...sharding import discovery
-from . import adapters, coverage, llama4
+from . import adapters, coverage, llama4, quantizer  # noqa: F401  (it registers itself)
 from .expert_parallel import DispatchAndCombine
 from .experts import find_accessor, register_experts
 

@@ -73,6 +73,17 @@ def test_restored_adapters_are_trained_on_and_an_export_replaces_them(tmp_path):
     assert error(again(tokens()).logits, model(tokens()).logits) < FP32_LIMIT
 
 
+def test_adapters_over_experts_that_are_loaded_and_saved_in_int8(tmp_path):
+    tiny_model("Mixtral").save_pretrained(tmp_path / "base")
+    int8 = {"quantization_config": {"quant_method": "moe_layer"}}
+    model = adapt(load(tmp_path / "base", **int8))
+    model.save_pretrained(tmp_path / "whole")
+    assert torch.equal(load(tmp_path / "whole")(tokens()).logits, model(tokens()).logits)
+    moe_layer.export_adapters(model, tmp_path / "adapters")
+    again = load(tmp_path / "adapters", **int8)
+    assert error(again(tokens()).logits, model(tokens()).logits) < FP32_LIMIT
+
+
 def test_adapters_are_never_left_out_in_silence(tmp_path):
     model = adapt(tiny_model("GptOss", "moe_layer"))
     model.save_pretrained(tmp_path)

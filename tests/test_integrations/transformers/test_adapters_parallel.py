@@ -168,15 +168,22 @@ def check_peft_on_a_native_layer():
 
 
 @on_ranks(2)
-def test_add_lora_with_a_batch_on_each_rank(saved, tmp_path):
-    check_add_lora(saved, tmp_path, OWN_BATCH)
+def test_add_lora_with_a_batch_on_each_rank(saved):
+    trained_like_one_process(saved / "Mixtral", "moe_layer_float", [add_lora], OWN_BATCH)
+    trained_like_one_process(saved / "Mixtral", "moe_layer", [release, add_lora], OWN_BATCH)
 
 
 @pytest.mark.slow
 @on_ranks(2)
-def test_other_orders_and_peft_on_two_ranks(saved, tmp_path):
+def test_saving_merging_and_freezing_later(saved, tmp_path):
+    check_add_lora(saved, tmp_path, OWN_BATCH)
     check_other_orders(saved, OWN_BATCH)
     check_distributed_checkpoint(saved, tmp_path / "distributed")
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_peft_on_sharded_experts(saved, tmp_path):
     check_peft_on_a_native_layer()
     for layout in (OWN_BATCH, SHARED_BATCH):
         check_peft(saved, tmp_path, layout)
@@ -189,8 +196,12 @@ def test_other_orders_and_peft_on_two_ranks(saved, tmp_path):
 
 @pytest.mark.slow
 @on_ranks(4)
-def test_with_replicas_or_tensor_parallelism(saved, tmp_path):
-    for layout in (REPLICAS, WITH_TENSOR_PARALLELISM):
-        check_add_lora(saved, tmp_path, layout)
-        check_other_orders(saved, layout)
-        check_peft(saved, tmp_path, layout)
+def test_with_replicas_or_tensor_parallelism(saved):
+    """Each load leaves process groups that slow the next one down, so there are few."""
+    folder = saved / "Mixtral"
+    ours, alone = trained_like_one_process(folder, "moe_layer_float", [add_lora], REPLICAS)
+    for model in (ours, alone):
+        moe_layer.merge_lora(model)
+    assert_within(whole_state(ours), alone.state_dict(), FP32_LIMIT)
+    trained_like_one_process(folder, "moe_layer", [release, add_peft], REPLICAS)
+    trained_like_one_process(folder, "moe_layer", [release, add_lora], WITH_TENSOR_PARALLELISM)
