@@ -31,7 +31,8 @@ class Int8Record(TypedDict):
 
 def to_store(model: ModelState) -> tuple[dict[str, Int8Record], dict[str, LocalShard]]:
     """A record for each released weight, and the shards of its values and scales."""
-    records, shards = {}, {}
+    records: dict[str, Int8Record] = {}
+    shards: dict[str, LocalShard] = {}
     for name, weight in model.released.items():
         if repacking.is_blank(weight.pack):
             raise CheckpointError(f"{name} was released on the meta device, and never loaded")

@@ -16,7 +16,6 @@ from transformers import AutoModel, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import moe_layer
-import moe_layer.integrations.transformers.quantizer
 from moe_layer import checkpoint
 from moe_layer.integrations.transformers import register_experts
 
