@@ -53,7 +53,7 @@ def export_adapters(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             "sharded_state_dict(), which holds them, or call merge_lora"
         )
     layers = {path: AdaptedLayer.of(accessor) for path, accessor in adapted.items()}
-    base = next((m.name_or_path for m in model.modules() if "name_or_path" in vars(m)), None)
+    base = next(filter(None, (vars(m).get("name_or_path") for m in model.modules())), None)
     if not _is_sharded(model):
         write_adapters(folder, layers, {k: s.local for k, s in _shards(adapted).items()}, base)
         return
@@ -162,10 +162,10 @@ def write_adapters(
             alpha = layer.scale * rank
             ranks[target] = rank
             alphas[target] = round(alpha) if round(alpha) / rank == layer.scale else alpha
-    rank, alpha = (next(iter(each.values())) for each in (ranks, alphas))
+    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": base_model or None,
+        "base_model_name_or_path": base_model,
         "inference_mode": True,
         "r": rank,
         "lora_alpha": alpha,
