@@ -8,9 +8,8 @@ from .integrations.peft.export import export_adapters
 from .kernels.backends import describe_backend
 from .layer import LoadStatistics, MoELayer
 from .replay import RoutingReplay
-from .training.fsdp import freeze
 from .training.statistics import load_statistics
-from .transforms.freezing import thaw
+from .transforms.freezing import freeze, thaw
 from .transforms.lora import add_lora, merge_lora
 from .transforms.merge_swiglu import MergeReport, merge_swiglu
 from .transforms.reuse import reuse_packed_weights

@@ -145,14 +145,27 @@ def fsdp_shards(module: Any) -> dict[tuple[nn.Module, str], Callable[[], Tensor]
     gives its shard. The owner's attribute shows that only while it is not gathered."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return {}
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     shards: dict[tuple[nn.Module, str], Callable[[], Tensor]] = {}
-    for group in filter(None, groups):
+    for group in _fsdp_groups(module):
         for record in group.fsdp_params:
             place = record._module_info.module, record._module_info.param_name
             shards[place] = functools.partial(getattr, record, "sharded_param")
     return shards
+
+
+def empty_fsdp_unit(module: Any) -> None:
+    """Makes FSDP2 forget the parameters that it manages through this module."""
+    for group in _fsdp_groups(module):
+        for record in group.fsdp_params:
+            record._post_load_hook_handle.remove()
+        group.fsdp_params.clear()  # the module's state-dict hooks still hold the group
+    vars(module._get_fsdp_state()).update(_fsdp_param_groups=[], _fsdp_param_group=None)
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return list(filter(None, groups))
 
 
 def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:

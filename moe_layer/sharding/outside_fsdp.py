@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..comm.transport import GroupTransport
-from ..torch_support import FSDP_MARK, fsdp_shards, is_dtensor
+from ..torch_support import FSDP_MARK, empty_fsdp_unit, fsdp_shards, is_dtensor
 from .local_shard import local_shard, slices
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def leave_fsdp(module: Any) -> None:
         return
     module.reshard()
     parameters = [getattr(owner, name) for owner, name in fsdp_shards(module)]
-    _disown(module)
+    empty_fsdp_unit(module)
     for parameter in parameters:
         mesh, shard = parameter.device_mesh, local_shard(parameter)
         rows = own_experts(mesh, len(parameter))
@@ -96,7 +96,7 @@ def leave_fsdp(module: Any) -> None:
             offsets = shard.offsets[0] - rows.start, *shard.offsets[1:]
             own[slices(offsets, shard.local.shape)] = shard.local
         for transport, placement in zip(transports(mesh)[:-1], parameter.placements, strict=False):
-            if not placement.is_replicate():
+            if not (placement.is_replicate() or own.is_meta):
                 transport.sum_(own, "gathering the experts")
         del shard
         # The object stays, since an optimizer may hold it.
@@ -105,14 +105,3 @@ def leave_fsdp(module: Any) -> None:
     for each in module.modules():
         vars(each).pop(FSDP_MARK, None)
     average_gradients(module)
-
-
-def _disown(module: Any) -> None:
-    """Leaves an FSDP unit without parameters."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    for group in filter(None, groups):
-        for record in group.fsdp_params:
-            record._post_load_hook_handle.remove()
-        group.fsdp_params.clear()  # the module's state-dict hooks still hold the group
-    vars(state).update(_fsdp_param_groups=[], _fsdp_param_group=None)

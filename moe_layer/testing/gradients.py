@@ -339,7 +339,5 @@ def _ranks_of(module: nn.Module) -> GroupTransport:
     """The widest group that the model's layers talk to."""
     transports = [accessor.transport for _, accessor in experts_in(module)]
     transports += [part.balance_transport for part in module.modules() if isinstance(part, Router)]
-    widest = max(transports, key=lambda transport: transport.size, default=None)
-    return GroupTransport(widest and widest.group, "check_gradients").following(
-        *module.parameters()
-    )
+    group = max(transports, key=lambda transport: transport.size).group if transports else None
+    return GroupTransport(group, "check_gradients").following(*module.parameters())

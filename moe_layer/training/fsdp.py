@@ -11,11 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..comm.transport import GroupTransport
-from ..sharding import outside_fsdp
-from ..sharding.discovery import experts_in
 from ..sharding.guards import Preparation
 from ..torch_support import local
-from ..transforms import freezing
 from .grid import Grid, grid_of
 from .overflow import non_finite_flags
 
@@ -63,15 +60,6 @@ def prepare_for_fsdp(
             setattr(module.get_submodule(owner), attribute, nn.Parameter(stack, own.requires_grad))
         fully_shard(module, mesh=mesh["replica"], shard_placement_fn=placement, **options)
         average_over_grid(module, mesh["replica"])
-
-
-@functools.wraps(freezing.freeze)
-def freeze(model: nn.Module, *, release: bool = False) -> None:
-    # transformers applies FSDP while it loads, so its experts cannot have been frozen before.
-    for _, accessor in experts_in(model):
-        if freezing.runs_int8(accessor) and outside_fsdp.has_own_fsdp(accessor.module):
-            outside_fsdp.leave_fsdp(accessor.module)
-    freezing.freeze(model, release=release)
 
 
 def average_over_grid(module: Any, replica_mesh: DeviceMesh) -> None:

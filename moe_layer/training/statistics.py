@@ -5,7 +5,7 @@ from torch import nn
 from .. import checks
 from ..comm.transport import GroupTransport
 from ..layer import MoELayer
-from ..sharding.discovery import PACK, ExpertsAccessor, experts_in
+from ..sharding.discovery import ExpertsAccessor, experts_in
 from ..sharding.load import LOAD, ExpertLoad, LoadStatistics
 from ..torch_support import is_dtensor
 
@@ -39,7 +39,7 @@ def _expert_group(accessor: ExpertsAccessor) -> tuple[GroupTransport, int]:
     module = accessor.module
     if accessor.library == "moe_layer":
         return accessor.transport, module.config.num_experts
-    weight = (accessor.matrices("down_proj") or getattr(module, PACK).released_parameters)[0]
+    weight = accessor.base_parameter()
     if not is_dtensor(weight) or len(weight) == module.num_experts:
         return accessor.transport, module.num_experts
     mesh = weight.device_mesh  # FSDP puts its own axis before that of the expert group

@@ -8,6 +8,7 @@ from torch import nn
 
 from .. import checks
 from ..kernels import PackedWeights
+from ..sharding import outside_fsdp
 from ..sharding.discovery import PACK, ExpertsAccessor, experts_in, refuse_megatrons_wrappers
 from ..torch_support import parameter_slots
 from .frozen_pack import Int8Pack
@@ -23,7 +24,15 @@ def freeze(model: nn.Module, *, release: bool = False) -> None:
             device: call `to_empty` next, and load it.
     """
     checks.flag("release", release)
+    take_from_fsdp(model)
     freeze_with(model, {}, release)
+
+
+def take_from_fsdp(model: nn.Module) -> None:
+    """transformers applies FSDP while it loads, so its experts cannot have been frozen before."""
+    for _, accessor in experts_in(model):
+        if runs_int8(accessor) and outside_fsdp.has_own_fsdp(accessor.module):
+            outside_fsdp.leave_fsdp(accessor.module)
 
 
 def freeze_with(

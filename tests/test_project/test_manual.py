@@ -49,6 +49,9 @@ def run_sample(page, code, folder):
     names = megatron_users_names() if page == "megatron.md" else {}
     with contextlib.redirect_stdout(None):
         exec(compile(code, page, "exec"), names)
+    for name, value in list(names.items()):
+        if name.startswith("test_"):
+            value()
 
 
 @pytest.mark.parametrize(

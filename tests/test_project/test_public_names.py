@@ -20,7 +20,7 @@ from moe_layer.functional import moe
 from moe_layer.functional.dispatch import Wire
 
 MODULES = (
-    *("", ".functional", ".training", ".checkpoint", ".comm"),
+    *("", ".functional", ".training", ".checkpoint", ".comm", ".testing"),
     *(".integrations.megatron", ".integrations.transformers"),
 )
 
@@ -63,7 +63,15 @@ def describe():
         else:
             yield name + (signature(value) if inspect.isroutine(value) else "")
     choices = {field.name: field.type for field in dataclasses.fields(MoEConfig)} | {"wire": Wire}
-    for option in ("activation", "score", "precision", "strategy", "backend", "wire"):
+    for option in (
+        "activation",
+        "score",
+        "precision",
+        "strategy",
+        "backend",
+        "wire",
+        "balance_scope",
+    ):
         yield from (f"{option}={choice!r}" for choice in get_args(choices[option]))
     everything = {"shared_expert_size": 8, "shared_expert_gate": True, "constant_experts": 1}
     layer = MoELayer(MoEConfig(8, 8, 2, 2, bias=True, bias_update_rate=0.1, **everything))

@@ -14,6 +14,7 @@ from ...sharding import discovery
 from . import adapters, coverage, llama4, quantizer  # noqa: F401  (it registers itself)
 from .expert_parallel import DispatchAndCombine
 from .experts import find_accessor, register_experts
+from .trainer import MoELayerCallback
 
 register_experts("moe_layer")
 register_experts("moe_layer_int8_full", precision="int8_full")
@@ -24,4 +25,4 @@ llama4.install()
 coverage.install()
 adapters.install()  # last, since it wraps what others have installed
 
-__all__ = ["register_experts"]
+__all__ = ["MoELayerCallback", "register_experts"]

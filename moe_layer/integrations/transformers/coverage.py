@@ -1,7 +1,8 @@
 """Warning of experts that moe_layer was asked to run, and does not.
 
 transformers accepts any registered `experts_implementation` for any model, and has no hook for
-this check. So it follows the three methods after which a model's experts can be other ones.
+this check. So it follows the three methods after which a model's experts can be other ones. The
+experts that it does run get their load counters there.
 """
 
 import traceback
@@ -15,6 +16,7 @@ from transformers.modeling_utils import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
 from ...sharding.discovery import accessor_of
+from ...sharding.load import LOAD, load_of
 from . import llama4
 from .experts import find_accessor, is_ours
 
@@ -34,6 +36,7 @@ def _post_init(self: Any) -> None:
     _their_post_init(self)
     names = _configured(self)
     if any(map(is_ours, names)) and not _is_part_of_another(self):
+        _start_counting(self)
         _warn_of_others(self, names)
 
 
@@ -41,6 +44,7 @@ def _post_init(self: Any) -> None:
 def _set_experts_implementation(self: Any, experts_implementation: str | dict[str, str]) -> None:
     _their_setter(self, experts_implementation)
     llama4.adopt(self)
+    _start_counting(self)
     asked = experts_implementation
     _warn_of_others(self, asked.values() if isinstance(asked, dict) else [asked])
 
@@ -50,6 +54,13 @@ def _postprocess_model(self: Any, model: Any, **options: Any) -> Any:
     result = _their_postprocess(self, model, **options)
     _warn_of_others(model, _configured(model))
     return result
+
+
+def _start_counting(model: nn.Module) -> None:
+    """Left to the first call, it would make torch.compile trace the model twice."""
+    for accessor in map(find_accessor, model.modules()):
+        if accessor is not None and not accessor.bypassed and not hasattr(accessor.module, LOAD):
+            load_of(accessor.module, accessor.module.num_experts)
 
 
 def _configured(model: Any) -> list[str | None]:

@@ -24,7 +24,6 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...kernels import Int8Rows, PackedWeights
-from ...sharding import outside_fsdp
 from ...sharding.discovery import ExpertsAccessor, experts_in
 from ...torch_support import is_dtensor, local, parameter_slots
 from ...transforms import freezing
@@ -97,9 +96,7 @@ class Int8Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def prepare_spread_model(self, model: nn.Module) -> None:
         """A hook of our own, for when the model has been spread over ranks and is still empty."""
-        for _, accessor in experts_in(model):
-            if freezing.runs_int8(accessor) and outside_fsdp.has_own_fsdp(accessor.module):
-                outside_fsdp.leave_fsdp(accessor.module)  # as `freeze` does
+        freezing.take_from_fsdp(model)
         for accessor in freezing.packable(model, release=True):
             weights = (getattr(accessor.module, name) for name in accessor.names)
             if self.pre_quantized and not all(map(has_whole_matrices, weights)):

@@ -198,6 +198,12 @@ def test_models_that_are_spread_over_ranks(mixtral, tmp_path):
         load(tmp_path / "llama8", distributed_config=DistributedConfig(tp_size=2))
 
 
+@pytest.mark.slow
+@on_ranks(4)
+def test_experts_with_replicas_load_in_int8(mixtral, tmp_path):
+    assert_each_rank_loads_and_saves_its_own_experts(mixtral, tmp_path, fsdp_size=4)
+
+
 @on_ranks(1)
 def test_loading_and_saving_hold_under_half_of_the_float_experts(mixtral, tmp_path):
     load(mixtral / "float", **INT8).save_pretrained(tmp_path / "warm")  # imports what they need
