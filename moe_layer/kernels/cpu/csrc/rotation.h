@@ -130,7 +130,7 @@ MOE_INLINE Ints hadamard(Fetch fetch, Index at, Index count, float* out, Ints pe
 // Rows mostly follow each other in memory, so this also prefetches what lies beyond the row.
 template <class T>
 MOE_INLINE Ints rotate(const T* from, Index count, const Rotation& rotation, float* out) {
-  constexpr Index kAhead = 2048;
+  constexpr Index kAhead = 6144;
   Ints peak{};
   Index at = 0;
   for (; at + kRotationBlock <= count; at += kRotationBlock) {
