@@ -5,7 +5,7 @@ import math
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import cast
+from typing import cast, get_args
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,7 @@ SHAPE = SHAPES["fine"]
 FREE, SLOW, SLOWER = "free link", "slow link", "3x slower"
 WIRE_SHARE = 1 / 3  # of the blocking schedule's compute time, on the slow link
 LEGS = 4
+STRATEGIES = get_args(Strategy)
 Seconds = dict[tuple[str, str], torch.Tensor]  # of each round, by candidate and link
 
 
@@ -77,30 +78,33 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
         timed = interleave({key: partial(step, *key) for key in keys}, rounds)
         return {key: times[:, STEP] for key, times in timed.items()}
 
-    kinds = [SLOW, SLOWER] if link.can_be_shaped else [FREE]
-    seconds = measure([("alltoall", FREE), *product(ours, kinds)], rounds)
+    seconds = measure(list(product(ours, speeds)), rounds)
     if not remote:
         seconds |= measure([(peer, kind) for kind in speeds], 1)  # long steps, nearly all wire
     for kind, speed in speeds.items():
         report(seconds, kind, speed, shaped_bytes / speed, remote)
 
     if not remote:
-        link.set_speed(speeds[kinds[0]])
+        kind = SLOW if link.can_be_shaped else FREE
+        link.set_speed(speeds[kind])
         spans = timeline.record({name: ours[name] for name in ours if name != "auto"})
         if dist.get_rank() == 0:
-            timeline.draw(picture, f"One step on one of two ranks, {kinds[0]}", spans)
+            timeline.draw(picture, f"One step on one of two ranks, {kind}", spans)
             print(f"wrote {picture}")
 
 
 def report(seconds: Seconds, kind: str, speed: float, wire: float, remote: bool) -> None:
-    blocking = seconds["alltoall", FREE]
-    compute = quiet(blocking)
+    # The baseline is the fastest strategy. The blocking one also waits for a late rank, so a
+    # schedule that saved those waits would seem to hide more than the whole wire.
+    free = (times for (name, link), times in seconds.items() if link == FREE and name in STRATEGIES)
+    fastest = min(free, key=quiet)
+    compute = quiet(fastest)
     details = f"{speed / 1e6:.1f} MB/s, wire {1e3 * wire:.0f} ms = {wire / compute:.2f} of compute"
     print(f"{kind}: {details if wire else 'not shaped'}")
     for name in (name for name, link_kind in seconds if link_kind == kind):
         row = f"  {name:14}{1e3 * quiet(seconds[name, kind]):6.0f} ms"
-        if wire and not name.startswith("Megatron"):
-            exposed, error = quiet_difference(seconds[name, kind], blocking)
+        if wire and name in STRATEGIES:
+            exposed, error = quiet_difference(seconds[name, kind], fastest)
             predicted = 1 - (predict(name, remote, compute, wire) - compute) / wire
             row += f"  hides {1 - exposed / wire:4.0%} +- {error / wire:3.0%}"
             row += f"  (cost model: {round(100 * predicted)}%)"
