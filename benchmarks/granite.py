@@ -116,25 +116,26 @@ def full_step(batch: Tensor, usable: Mapping[str, torch.dtype], rounds: int) -> 
     compare(f"a step on {TOKENS} tokens, all weights", runs, rounds)
 
 
-def lora_step(batch: Tensor, usable: Mapping[str, torch.dtype], rounds: int) -> None:
+def lora_runs(batch: Tensor, label: str, dtype: torch.dtype) -> dict[Any, Any]:
     """transformers has no adapters of its own, so its experts get PEFT's."""
-    runs = {}
+    ours = load(dtype).requires_grad_(False)
+    moe_layer.freeze(ours)
+    moe_layer.add_lora(ours, LORA_RANK)
     targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(r=LORA_RANK, target_modules=[], target_parameters=targets)
+    runs = {}
+    for name, model in ((THEIRS, get_peft_model(load(dtype, THEIRS), config)), (OURS, ours)):
+        trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+        step = stepper(torch.optim.AdamW(trained, lr=1e-9, fused=True), batch)
+        runs[name, label] = partial(step, model)
+    return runs
+
+
+def lora_step(batch: Tensor, usable: Mapping[str, torch.dtype], rounds: int) -> None:
+    """One dtype at a time, since all four models would need over 23 GB."""
     for label, dtype in usable.items():
-        ours = load(dtype).requires_grad_(False)
-        moe_layer.freeze(ours)
-        moe_layer.add_lora(ours, LORA_RANK)
-        theirs = get_peft_model(
-            load(dtype, THEIRS),
-            LoraConfig(r=LORA_RANK, target_modules=[], target_parameters=targets),
-        )
-        for implementation, model in ((THEIRS, theirs), (OURS, ours)):
-            trained = [
-                parameter for parameter in model.train().parameters() if parameter.requires_grad
-            ]
-            step = stepper(torch.optim.AdamW(trained, lr=1e-9, fused=True), batch)
-            runs[implementation, label] = partial(step, model)
-    compare(f"a step on {TOKENS} tokens, LoRA", runs, rounds)
+        compare(f"a step on {TOKENS} tokens, LoRA", lora_runs(batch, label, dtype), rounds)
+        gc.collect()
 
 
 PARTS = {"inference": inference, "full": full_step, "lora": lora_step}
