@@ -49,8 +49,9 @@ def with_each_implementation(models: Mapping[str, Any], run: Callable[[Any], Ten
 def compare(title: str, runs: Runs, rounds: int) -> None:
     """Our better dtype against theirs. The first call of each is checked."""
     losses = {key: run().item() for key, run in runs.items()}
+    wanted = losses[THEIRS, "fp32" if (THEIRS, "fp32") in losses else "bf16"]
     for key, loss in losses.items():
-        if not abs(loss / losses[THEIRS, "fp32"] - 1) < 0.03:
+        if not abs(loss / wanted - 1) < 0.03:
             raise AssertionError(f"{title}: the loss of {key} is off: {losses}")
     seconds = {
         k: s[:, STEP] for k, s in interleave({k: timed(r) for k, r in runs.items()}, rounds).items()
