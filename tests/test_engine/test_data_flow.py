@@ -147,6 +147,7 @@ def test_a_workspace_too_small_for_the_headers_ranges_is_kept_by_counting_again(
     assert_within(got, share_of(problem.wanted(), rank, [600, 600]), INT8_LIMIT)
 
 
+# With fewer tokens, an unbounded call in 16 bits would need little more than the middle workspace.
 PEAKS = """
 import os, sys, torch, torch._dynamo
 from moe_layer import MoEConfig, MoELayer
@@ -158,7 +159,7 @@ for workspace in (4096, 16, 1):
     if not os.fork():
         recompute = sys.argv[1] == "True"
         config = MoEConfig(256, 256, 8, 4, workspace_bytes=workspace << 20, recompute=recompute)
-        layer, (x, dy) = MoELayer(config), torch.randn(2, 4096, 256)
+        layer, (x, dy) = MoELayer(config), torch.randn(2, 16384, 256)
         layer(x[:2]).sum().backward()
         before = mib("VmRSS")
         layer(x).backward(dy)
