@@ -213,6 +213,7 @@ class _Calls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 def test_every_operator_passes_opcheck(monkeypatch):
     """With the arguments that a layer gives it when it is told that it is being compiled."""
     layers = [MoELayer(small_config(precision=p, **EVERYTHING)) for p in ("float", "int8")]

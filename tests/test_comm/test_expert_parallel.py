@@ -45,7 +45,7 @@ def check(problem, token_counts, limit=FP32_LIMIT, frozen=(), **options):
         assert_within(whole(got), wanted, limit)
 
 
-@on_ranks(1, 2, 4, 8)
+@on_ranks(1, 2, 4, pytest.param(8, marks=pytest.mark.slow))
 def test_every_strategy_matches_the_loop(size):
     counts = [16, 5, 0, 31, 8, 1, 0, 9][:size]
     problem = Problem.make(sum(counts), 17, 33, experts=16, top_k=3, bias=True)

@@ -36,6 +36,7 @@ def test_two_ranks_learn_english_in_200_steps(tmp_path):
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_launcher_layout_and_strategy_leave_the_losses_alone(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     shared = "--steps", 4, "--precision", "float", "--data", tmp_path / "text"
@@ -69,6 +70,7 @@ def cut_short(tmp_path_factory):
     return options, folder / "out"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_continues_as_an_unbroken_one_on_more_ranks(cut_short, tmp_path):
     def losses(launcher, out, *arguments):
         _, metrics, validation_loss = train(launcher, out, *arguments)
@@ -150,6 +152,7 @@ def test_bad_data_gets_one_line(tmp_path, content, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_told_once_and_ends_all(tmp_path):
     (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
     done = run(*mpiexec(2), TRAIN, "--out", tmp_path, status=1)

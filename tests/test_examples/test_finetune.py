@@ -192,6 +192,7 @@ def test_a_log_whose_folder_is_gone_is_not_begun_again(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_is_told_once_and_leaves_the_earlier_model(folder, tmp_path):
     out = shutil.copytree(folder / "model", tmp_path / "out")
     before = {path.name: path.read_bytes() for path in out.iterdir()}

@@ -147,7 +147,7 @@ def test_backward_inside_a_replay_neither_advances_nor_records(wrap):
     assert len(recording.expert_ids) == 4
 
 
-@on_ranks(2, 4)
+@on_ranks(2, pytest.param(4, marks=pytest.mark.slow))
 def test_all_of_it_holds_across_ranks(size):
     x = torch.randn(size, 8, 16)[dist.get_rank()]
     for strategy in STRATEGIES:

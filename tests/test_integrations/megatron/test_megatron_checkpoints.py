@@ -19,7 +19,7 @@ NO_BALANCE = {"moe_aux_loss_coeff": 0.0}
 @pytest.mark.parametrize(
     ("saved_ep", "loaded_ep"), [(2, 4), pytest.param(4, 2, marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize("saver", ["stock", "ours"])
+@pytest.mark.parametrize("saver", ["stock", pytest.param("ours", marks=pytest.mark.slow)])
 @on_ranks(4)
 def test_training_resumes_with_the_other_layer_at_another_size(
     saver, saved_ep, loaded_ep, tmp_path

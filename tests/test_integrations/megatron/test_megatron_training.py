@@ -140,6 +140,7 @@ def test_the_spec_flag_honours_the_layer_pattern_on_every_pipeline_stage():
         gpt.assert_trains_like_stock(settings, make_spec=lambda _: adapter.float_layer_spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ddp", [{}, DISTRIBUTED, {"grad_reduce_in_fp32": False}])
 @on_ranks(2)
 def test_bf16_is_no_further_from_fp32_than_twice_stock(ddp):

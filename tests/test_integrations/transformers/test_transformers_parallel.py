@@ -80,6 +80,7 @@ def test_gradients_and_norm_equal_one_processs(saved, layout):
         assert sum(tap.sent) > 0
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_with_expert_replicas_and_tensor_parallelism(saved):
     """FSDP reduces fp64, like fp16, in another way than fp32 and bf16."""
@@ -90,6 +91,7 @@ def test_with_expert_replicas_and_tensor_parallelism(saved):
         )
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_lending_and_two_levels(saved):
     register_experts("large", precision="float", ranks_per_node=2, **LENDS)
