@@ -96,8 +96,7 @@ def compare(link: network.Link, remote: bool, rounds: int, picture: Path) -> Non
 def report(seconds: Seconds, kind: str, speed: float, wire: float, remote: bool) -> None:
     # The baseline is the fastest strategy. The blocking one also waits for a late rank, so a
     # schedule that saved those waits would seem to hide more than the whole wire.
-    free = (times for (name, link), times in seconds.items() if link == FREE and name in STRATEGIES)
-    fastest = min(free, key=quiet)
+    fastest = min((seconds[name, FREE] for name in STRATEGIES), key=quiet)
     compute = quiet(fastest)
     details = f"{speed / 1e6:.1f} MB/s, wire {1e3 * wire:.0f} ms = {wire / compute:.2f} of compute"
     print(f"{kind}: {details if wire else 'not shaped'}")
